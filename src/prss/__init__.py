@@ -1,0 +1,71 @@
+"""Stops text-to-image diffusion models from reproducing their training images."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    InputError,
+    ModelError,
+    ParaphraseError,
+    PrssError,
+    ThresholdsError,
+    UncalibratedWarning,
+    UnresolvedError,
+    UnresolvedWarning,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from .calibration import calibrate
+    from .guard import Guard
+    from .paraphrasers.fixed import FixedParaphraser
+    from .paraphrasers.local import LocalParaphraser
+    from .paraphrasers.server import OpenAIParaphraser
+    from .references import References
+    from .reports import Report, Result
+    from .thresholds import Thresholds
+
+__version__ = "0.1.0"
+__all__ = [
+    "FixedParaphraser",
+    "Guard",
+    "InputError",
+    "LocalParaphraser",
+    "ModelError",
+    "OpenAIParaphraser",
+    "ParaphraseError",
+    "PrssError",
+    "References",
+    "Report",
+    "Result",
+    "Thresholds",
+    "ThresholdsError",
+    "UncalibratedWarning",
+    "UnresolvedError",
+    "UnresolvedWarning",
+    "UnsupportedError",
+    "calibrate",
+]
+
+# Imported on first use, so that `prss --help` doesn't wait for torch.
+_HOMES = {
+    "FixedParaphraser": "paraphrasers.fixed",
+    "Guard": "guard",
+    "LocalParaphraser": "paraphrasers.local",
+    "OpenAIParaphraser": "paraphrasers.server",
+    "References": "references",
+    "Report": "reports",
+    "Result": "reports",
+    "Thresholds": "thresholds",
+    "calibrate": "calibration",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'prss' has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,51 @@
+"""What can go wrong, in a form that callers can catch."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .reports import Result
+
+
+class PrssError(Exception):
+    """The base of every error that prss raises on purpose."""
+
+
+class InputError(PrssError, ValueError):
+    """A prompt, file or setting that can't be used."""
+
+
+class ThresholdsError(InputError):
+    """The thresholds are missing, invalid, or were made under other settings."""
+
+
+class UnsupportedError(InputError):
+    """A pipeline, or a way of calling it, that can't be guarded."""
+
+
+class ModelError(PrssError):
+    """A model could not be loaded, or it predicted NaN."""
+
+
+class ParaphraseError(PrssError):
+    """A language model gave no usable reply."""
+
+
+class UnresolvedError(PrssError):
+    """An image was flagged and may still be a copy. `result` holds the whole call's output."""
+
+    def __init__(self, message: str, result: "Result") -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class UnresolvedWarning(UserWarning):
+    """An image was flagged and may still be a copy."""
+
+
+class UncalibratedWarning(UserWarning):
+    """Published thresholds are in use, with an unmeasured false-alarm rate."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""The mathematics and the methods. Nothing here knows about diffusers."""

@@ -1,0 +1,41 @@
+"""Prompt engineering (Wen et al., ICLR 2024): gradient descent on the text encoder's output."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from .case import Case, Plan, Rule
+from .descent import descend, until
+
+LEARNING_RATE = 0.05
+MAX_UPDATES = 10
+
+
+def engineered(case: Case, target: float, applied: str, rule: Rule | None) -> Plan:
+    """Lower the first-step signal to `target`, leaving the start token without a gradient."""
+    prompt = case.probe.prompt
+
+    def signal(tokens: Tensor) -> Tensor:
+        return case.signal.score(case.probe, replace(prompt, tokens=tokens))
+
+    points = descend(prompt.tokens, signal, LEARNING_RATE, MAX_UPDATES, frozen=1)
+    conditionings = ((replace(prompt, tokens=tokens), loss) for tokens, loss in points)
+    visited = case.probe.shared.setdefault(("engineered", case.signal), [])
+    updates, conditioning, score = until(conditionings, target, visited, MAX_UPDATES)
+    case.notes.append(f"{updates} updates of the prompt's embedding left the signal at {score:.3g}")
+    return Plan(
+        applied,
+        conditioning,
+        rule=rule,
+        resolved=score <= target,
+        identity=f"engineered {case.signal_name} {updates}",
+    )
+
+
+def pe(case: Case) -> Iterator[Plan]:
+    yield engineered(case, case.thresholds.flag, "pe", None)
+
+
+def pr(case: Case) -> Iterator[Plan]:
+    yield engineered(case, case.thresholds.flag, "pr", case.thresholds.ramp)

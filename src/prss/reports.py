@@ -1,0 +1,88 @@
+"""What the guard tells its caller."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Status = Literal["clean", "mitigated", "unresolved"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One denoiser call. `magnitude` is m, of the prompt in use; `scale` is the paper's s'."""
+
+    timestep: float
+    magnitude: float | None
+    weight: float = 0.0
+    scale: float = 1.0
+    guided: bool = True
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A paraphrase and its first-step signal."""
+
+    prompt: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A run that was thrown away, and why."""
+
+    applied: str
+    prompt: str | None
+    reason: str
+    trace: list[Step]
+
+
+@dataclass(frozen=True)
+class Match:
+    """The reference image nearest to an output."""
+
+    path: str
+    similarity: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """What was measured and done for one image. docs/guard.md describes each field."""
+
+    prompt: str | None
+    status: Status
+    flagged: bool
+    method: str
+    signal: str
+    magnitude: float
+    flag: float
+    applied: str
+    prompt_used: str | None
+    trace: list[Step]
+    evidence: float | None = None
+    evidence_limit: float | None = None
+    candidates: list[Candidate] = field(default_factory=list)
+    rejected: list[Attempt] = field(default_factory=list)
+    nearest: Match | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The stock pipeline's output, and a report for each image."""
+
+    images: Any
+    reports: list[Report]
+    nsfw_content_detected: list[bool] | None = None
+    _has_safety_flags: bool = field(default=True, repr=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Unpack like the tuple that the stock pipeline gives for `return_dict=False`."""
+        yield self.images
+        if self._has_safety_flags:
+            yield self.nsfw_content_detected
+
+    def __getitem__(self, key: int | str) -> Any:
+        return getattr(self, key) if isinstance(key, str) else tuple(self)[key]
