@@ -1,0 +1,1 @@
+"""Sources of paraphrases. Any callable from a prompt to an iterable of strings is one."""

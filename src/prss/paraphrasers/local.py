@@ -1,0 +1,74 @@
+"""Paraphrases from an instruction-tuned model on this machine."""
+
+import logging
+import threading
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..pretrained import load_pretrained, pick_device
+from .llm import LlmParaphraser
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TOP_TOKENS = 40
+MAX_REPLY_TOKENS = 160
+
+logger = logging.getLogger("prss")
+
+
+@dataclass(eq=False)
+class LocalParaphraser(LlmParaphraser):
+    """The model is loaded when a prompt is first flagged and is not in the cache."""
+
+    model: str = DEFAULT_MODEL
+    device: str | None = None
+    temperature: float = 0.9
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
+
+    @property
+    def replies_per_round(self) -> int:
+        return 5
+
+    def source(self) -> dict[str, Any]:
+        return {"model": self.model, "temperature": self.temperature}
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        logger.info("Loading the paraphraser %s", self.model)
+        tokenizer = load_pretrained(AutoTokenizer, self.model)
+        model = load_pretrained(AutoModelForCausalLM, self.model, dtype="auto")
+        return tokenizer, model.to(pick_device(self.device))
+
+    def ask(self, instruction: str, prompt: str, count: int, seed: int) -> list[str]:
+        generator = torch.Generator().manual_seed(seed)
+
+        # Gumbel noise under greedy decoding samples without touching the global generator,
+        # which the pipeline may be drawing its noise from.
+        def sample(_: Tensor, logits: Tensor) -> Tensor:
+            top, tokens = logits.float().topk(min(TOP_TOKENS, logits.shape[-1]))
+            gumbel = -torch.empty(top.shape).exponential_(generator=generator).log().to(top)
+            noisy = top + self.temperature * gumbel
+            return torch.full_like(logits, -torch.inf).scatter(1, tokens, noisy.to(logits))
+
+        messages = [
+            {"role": "system", "content": instruction},
+            {"role": "user", "content": f"Reword this prompt: {prompt}"},
+        ]
+        with self._lock:
+            tokenizer, model = self._loaded
+            chat = tokenizer.apply_chat_template(
+                [messages] * count, add_generation_prompt=True, return_tensors="pt"
+            ).to(model.device)
+            room = min(2 * len(tokenizer(prompt).input_ids) + 16, MAX_REPLY_TOKENS)
+            output = model.generate(
+                **chat, do_sample=False, max_new_tokens=room, logits_processor=[sample]
+            )
+            replies = output[:, chat.input_ids.shape[1] :].cpu()
+            ends = torch.tensor(model.generation_config.eos_token_id or tokenizer.eos_token_id)
+            whole = replies[torch.isin(replies, ends).any(1)]
+            return [tokenizer.decode(reply, skip_special_tokens=True) for reply in whole]

@@ -1,0 +1,1 @@
+"""One reader for prompt files and one for image sets."""

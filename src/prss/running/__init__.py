@@ -1,0 +1,1 @@
+"""Passes over the stock pipeline, and the runner that strings them together."""
