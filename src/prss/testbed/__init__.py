@@ -1,0 +1,39 @@
+"""A miniature Stable Diffusion that has memorized 32 of its training images."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..paraphrasers.fixed import FixedParaphraser
+    from ..thresholds import Thresholds
+
+__all__ = ["PLANTED", "STEPS", "load_paraphraser", "load_pipeline", "load_thresholds"]
+
+NAME = "testbed"
+STEPS = 20
+DATA = Path(__file__).with_name("data")
+PLANTED = DATA / "planted"
+
+
+def load_pipeline() -> Any:
+    """A stock `StableDiffusionPipeline`, in fp32 on the CPU. Call it with `STEPS` steps."""
+    import torch
+
+    from ..adapters import loading
+
+    pipe = loading.load_pipeline(str(DATA / "pipeline"), torch.device("cpu"), torch.float32)
+    pipe.register_to_config(_name_or_path=NAME)
+    return pipe
+
+
+def load_thresholds() -> "Thresholds":
+    from ..thresholds import Thresholds
+
+    return Thresholds.load(DATA / "thresholds.json")
+
+
+def load_paraphraser() -> "FixedParaphraser":
+    """Rule-made paraphrases of the planted captions and of the evaluation's ordinary prompts."""
+    from ..paraphrasers.fixed import FixedParaphraser
+
+    return FixedParaphraser.load(DATA / "paraphrases.jsonl")

@@ -1,0 +1,1 @@
+"""Trains the testbed: `python -m prss.testbed.recipe`."""

@@ -1,0 +1,43 @@
+"""The VAE, from 32 px pictures to 4 x 8 x 8 latents."""
+
+import random
+from pathlib import Path
+
+import torch
+from diffusers import AutoencoderKL
+from torch import Tensor
+from torch.nn.functional import l1_loss
+
+from . import pictures
+from .corpus import Corpus
+from .fitting import fit
+
+
+@torch.no_grad()
+def encode(vae: AutoencoderKL, images: Tensor) -> Tensor:
+    latents = torch.cat([vae.encode(batch).latent_dist.mean for batch in images.split(64)])
+    return latents * float(vae.config.scaling_factor)
+
+
+def train_vae(corpus: Corpus, steps: int, seed: int, work: Path) -> AutoencoderKL:
+    torch.manual_seed(seed)
+    vae = AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 3,
+        up_block_types=("UpDecoderBlock2D",) * 3,
+        block_out_channels=(16, 32, 32),
+        norm_num_groups=4,
+        sample_size=pictures.SIZE,
+        scaling_factor=1.0,
+        mid_block_add_attention=False,
+    ).to(memory_format=torch.channels_last)
+
+    def loss_of(rng: random.Random) -> Tensor:
+        images = corpus.images[rng.sample(range(len(corpus.images)), 24)]
+        posterior = vae.encode(images).latent_dist
+        error = l1_loss(vae.decode(posterior.sample()).sample, images)
+        loss: Tensor = error + 1e-5 * posterior.kl().mean()
+        return loss
+
+    fit(vae, loss_of, steps=steps, lr=3e-3, seed=seed, checkpoint=work / "vae.pt")
+    vae.register_to_config(scaling_factor=1 / encode(vae, corpus.images[:2000]).std().item())
+    return vae
