@@ -1,0 +1,1 @@
+"""Finds out which of its training images a model reproduces."""

@@ -1,0 +1,1 @@
+"""The paper's experiment: a sweep over methods, signals and thresholds, and its report."""

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible image endpoint in front of the guard."""

@@ -1,0 +1,158 @@
+"""Answers one image request. Nothing here knows about connections."""
+
+import base64
+import io
+import json
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from PIL.Image import Image
+from prometheus_client import CollectorRegistry, Counter
+
+from ..adapters.call import Call
+from ..drawing import data_url
+from ..errors import InputError, ModelError, ThresholdsError
+from ..guard import Guard
+from ..model import Model
+from ..pretrained import is_out_of_memory
+from ..readers.images import read_image
+from ..references import References
+from ..reports import Report
+from ..running.randomness import seeded
+from .protocol import ImageRequest, Refusal
+
+LOG_VERSION = 1
+BAND_DEVIATIONS = 2.0
+
+
+class HungUp(Exception):
+    """The client has left, so its images are not finished."""
+
+
+def _encoded(picture: Image, kind: str = "png") -> str:
+    picture.save(buffer := io.BytesIO(), kind)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+@dataclass
+class Service:
+    guard: Guard
+    model: Model
+    return_unresolved: bool = False
+    compare: bool = False
+    compare_with: References | None = None
+    log: TextIO | None = None
+    log_prompts: bool = False
+    registry: CollectorRegistry = field(default_factory=CollectorRegistry)
+
+    def __post_init__(self) -> None:
+        self._log_lock = threading.Lock()
+        self._images = Counter(
+            "prss_images", "Images, by status.", ["status"], registry=self.registry
+        )
+
+    def answer(
+        self, request: ImageRequest, hung_up: Callable[[], bool], compare: bool
+    ) -> dict[str, Any]:
+        """Image number k of a request has the seed `seed` + k."""
+        first = secrets.randbelow(2**48) if request.seed is None else request.seed
+        seeds = range(first, first + (request.n or 1))
+
+        def check(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            if hung_up():
+                raise HungUp
+            return tensors
+
+        arguments = (
+            self.model.arguments | request.pipeline_arguments() | {"callback_on_step_end": check}
+        )
+        if hung_up():
+            raise HungUp
+        try:
+            result = self.guard(request.prompt, generator=seeded(seeds), **arguments)
+            self._record(result.reports, seeds)
+            if not self.return_unresolved and any(r.status == "unresolved" for r in result.reports):
+                message = "An image looked memorized and could not be treated. Reword the prompt."
+                raise Refusal(400, "unresolved_memorization", message, "prompt")
+            kind = request.output_format or "png"
+            data = [
+                {
+                    "b64_json": _encoded(picture, kind),
+                    "revised_prompt": report.prompt_used,
+                    "seed": seed,
+                }
+                | {"prss": report.to_dict(), "band": self._band(report, arguments)}
+                for picture, report, seed in zip(result.images, result.reports, seeds, strict=True)
+            ]
+            if compare:
+                self._add_comparison(
+                    data,
+                    Call(self.model.pipe, request.prompt, generator=seeded(seeds), **arguments),
+                )
+        except ThresholdsError as error:
+            raise Refusal(400, "uncalibrated_settings", self._without_paths(error)) from error
+        except InputError as error:
+            raise Refusal(400, "invalid_value", str(error)) from error
+        except ModelError as error:
+            raise Refusal(500, "model_error", str(error)) from error
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            torch.cuda.empty_cache()
+            raise Refusal(
+                503, "out_of_memory", "Out of memory. Ask for fewer or smaller images."
+            ) from None
+        return {"created": int(time.time()), "output_format": kind, "data": data}
+
+    def _without_paths(self, error: Exception) -> str:
+        return str(error).replace(self.model.name, "this model")
+
+    def _band(self, report: Report, arguments: dict[str, Any]) -> list[list[float]] | None:
+        """Timestep, low and high: where the magnitudes of ordinary runs lie."""
+        base = self.model.conditions
+        size = arguments.get("width", base.width), arguments.get("height", base.height)
+        for entry in self.guard.thresholds.entries() if self.guard.thresholds else ():
+            if (
+                entry.profile
+                and entry.conditions
+                and size == (entry.conditions.width, entry.conditions.height)
+            ):
+                timesteps = [step.timestep for step in report.trace]
+                edges = (
+                    entry.profile.magnitude_at(timesteps, z * BAND_DEVIATIONS) for z in (-1, 1)
+                )
+                return [list(map(float, row)) for row in zip(timesteps, *edges, strict=True)]
+        return None
+
+    def _add_comparison(self, data: list[dict[str, Any]], call: Call) -> None:
+        with call.lock:
+            pictures = call.pipe(**call.arguments).images
+        for entry, picture in zip(data, pictures, strict=True):
+            entry["unguarded"] = {"b64_json": _encoded(picture)}
+            if self.compare_with:
+                match = self.compare_with.nearest([picture])[0]
+                reference = data_url(read_image(Path(match.path)))
+                entry["unguarded"] |= {"reference": reference, "similarity": match.similarity}
+
+    def _record(self, reports: list[Report], seeds: range) -> None:
+        for report, seed in zip(reports, seeds, strict=True):
+            self._images.labels(report.status).inc()
+            if self.log is None:
+                continue
+            # Notes are left out with the prompts, since an LLM server's error may quote one.
+            names = ["status", "flagged", "method", "applied", "magnitude", "evidence"]
+            names += ["prompt", "prompt_used", "candidates", "notes"] * self.log_prompts
+            whole = asdict(report)
+            line = {"version": LOG_VERSION, "time": time.time(), "seed": seed}
+            with self._log_lock:
+                print(
+                    json.dumps(line | {name: whole[name] for name in names}),
+                    file=self.log,
+                    flush=True,
+                )
