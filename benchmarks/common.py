@@ -1,0 +1,67 @@
+"""What the benchmarks share: the testbed, fresh prompts, and tables in Markdown."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from prss import testbed
+from prss.cli.options import quiet_libraries
+from prss.evaluation.experiment import hardware
+from prss.readers.datasets import read_dataset
+from prss.readers.prompts import read_prompts
+from prss.testbed.recipe.captions import ordinary_prompts
+
+quiet_libraries()
+
+PLANTS = read_dataset(testbed.PLANTED).items
+# Settings are chosen on the first of these and reported on the second.
+SPLITS = {"tune": PLANTS[0::2], "report": PLANTS[1::2]}
+PRSS = [sys.executable, "-m", "prss"]
+
+
+def fresh_prompts(purpose: str, count: int) -> list[str]:
+    """Ordinary captions that the shipped thresholds were not calibrated on."""
+    seen = set(read_prompts(testbed.DATA / "calibration.txt"))
+    drawn = ordinary_prompts(random.Random(purpose), count + len(seen))
+    return [prompt for prompt in drawn if prompt not in seen][:count]
+
+
+def table(title: str, rows: Iterable[dict[str, Any]], device: str = "cpu") -> None:
+    print(f"\n{title}. Hardware: {hardware(torch.device(device))}.\n")
+    for number, row in enumerate(rows):
+        if not number:
+            print("|", " | ".join(row), "|\n|" + " --- |" * len(row))
+        print("|", " | ".join(map(str, row.values())), "|", flush=True)
+
+
+@contextmanager
+def counted_rows(pipe: Any) -> Iterator[list[int]]:
+    rows: list[int] = []
+    with pipe.unet.register_forward_hook(lambda module, args, out: rows.append(len(out[0]))):
+        yield rows
+
+
+def timed_command(arguments: Sequence[object], allowed: Sequence[int] = (0,)) -> dict[str, str]:
+    """Runs prss in a process of its own, for its time and peak memory."""
+    started = time.perf_counter()
+    process = subprocess.Popen([*PRSS, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(status) not in allowed:
+        raise SystemExit(f"prss {arguments[0]} failed")
+    return {
+        "time": f"{time.perf_counter() - started:.0f} s",
+        "peak memory": f"{usage.ru_maxrss / 1024:.0f} MB",
+    }
+
+
+def scratch(name: str) -> Path:
+    (folder := Path("build/benchmarks", name)).mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,279 @@
+"""How well `watch` works on the testbed: python benchmarks/watch.py --help."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+import typer
+from common import SPLITS, counted_rows, fresh_prompts, table
+from scipy.stats import binom
+
+import prss
+from prss import calibration, testbed
+from prss.evaluation import summary
+from prss.evaluation.metrics import ClipScore
+from prss.method.case import first_step
+from prss.method.registry import METHODS
+from prss.method.watch import Watch
+from prss.model import Model
+from prss.progress import batched
+from prss.running.randomness import seed_for, seeded
+
+app = typer.Typer()
+THRESHOLDS, RECORDED = testbed.load_thresholds(), testbed.load_paraphraser()
+REFERENCES = prss.References(testbed.PLANTED, "backdrop")
+CLIP = ClipScore("testbed", torch.device("cpu"))
+NEGATIVE = "a plain simple picture on a colorful background"
+
+
+def model_with(scheduler: str | None = None, **arguments: Any) -> Model:
+    return Model("testbed", {"num_inference_steps": testbed.STEPS} | arguments, scheduler)
+
+
+def guard_for(model: Model, method: str = "watch", paraphraser: Any = RECORDED) -> prss.Guard:
+    return prss.Guard(model.pipe, THRESHOLDS, paraphraser, method, on_unresolved="ignore")
+
+
+def planted(split: str, images: int) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"prompt": item.prompt, "kind": item.kind, "seed": seed_for(split, item.prompt, image)}
+        for item in SPLITS[split]
+        for image in range(images)
+    )
+
+
+def ordinary(purpose: str, count: int) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"prompt": p, "seed": seed_for(purpose, p)} for p in fresh_prompts(purpose, count)
+    )
+
+
+def generate(model: Model, call: Any, jobs: pd.DataFrame, batch_size: int = 32) -> pd.DataFrame:
+    """`call` is the pipeline or a guard. A copy is one of any planted image."""
+    rows = []
+    for batch in batched(jobs.itertuples(), batch_size):
+        prompts, arguments = [job.prompt for job in batch], dict(model.arguments)
+        if "negative_prompt" in arguments:
+            arguments["negative_prompt"] = [arguments["negative_prompt"]] * len(batch)
+        with counted_rows(model.pipe) as counts:
+            result = call(prompts, generator=seeded([job.seed for job in batch]), **arguments)
+        matches, clips = REFERENCES.nearest(result.images), CLIP(result.images, prompts)
+        for index, (match, clip) in enumerate(zip(matches, clips, strict=True)):
+            row = {"copied": match.similarity > REFERENCES.threshold, "score": clip}
+            row["cost"] = sum(counts) / len(batch) / (2 * arguments["num_inference_steps"])
+            if call is not model.pipe:
+                report = result.reports[index]
+                row |= {
+                    "flagged": report.flagged,
+                    "status": report.status,
+                    "applied": report.applied,
+                }
+            rows.append(row)
+    return jobs.reset_index(drop=True).join(pd.DataFrame(rows))
+
+
+def outcome(name: str, rows: pd.DataFrame, cost: bool = True) -> dict[str, Any]:
+    copies = rows.groupby("kind").copied
+    line = {"guard": name} | {f"{kind} copies": f"{x.mean():.1%}" for kind, x in copies}
+    line |= {"CLIP": f"{rows.score.mean():.1f}", "unresolved": "", "fell back to pr": ""}
+    if guarded := "status" in rows:
+        line["unresolved"] = f"{(rows.status == 'unresolved').mean():.1%}"
+        line["fell back to pr"] = f"{(rows.applied == 'pr').mean():.1%}"
+    if cost:
+        line["rows when flagged"] = f"{rows[rows.flagged].cost.mean():.2f} x" if guarded else ""
+    return line
+
+
+def interval(count: int, rate: float) -> str:
+    return "{:.1%} to {:.1%}".format(
+        *(bound / count for bound in binom.interval(0.95, count, rate))
+    )
+
+
+@app.command()
+def targets(split: str = "report", images: int = 16) -> None:
+    """Copies, CLIP and cost. Each image has a call of its own, so that its rows can be counted."""
+    model, jobs = model_with(), planted(split, images)
+    lines = [outcome("none", generate(model, model.pipe, jobs))]
+    lines.append(outcome("watch", generate(model, guard_for(model), jobs, batch_size=1)))
+    table(f"{len(jobs)} planted images of the testbed, split {split}", lines)
+
+
+@app.command()
+def ablation(split: str = "report", images: int = 8) -> None:
+    """Each part of the method left out in turn."""
+    model, jobs, whole = model_with(), planted(split, images), Watch()
+    variants = {
+        "watch": whole.method(),
+        "first-step trigger": replace(whole.method(), detect=first_step),
+        "no screening of paraphrases": replace(whole, screen=100).method(),
+        "no re-anchoring": replace(whole, ramp=None, harder_ramp=None).method(),
+        "retry not judged": replace(whole, verified=False).method(),
+        "retry judged no more strictly": replace(whole, retry_rate=0).method(),
+    }
+
+    def lines() -> Iterator[dict[str, Any]]:
+        yield outcome("none", generate(model, model.pipe, jobs), cost=False)
+        for name, method in variants.items():
+            METHODS[name] = method
+            yield outcome(name, generate(model, guard_for(model, name), jobs), cost=False)
+        unworded = guard_for(model, paraphraser=lambda prompt: [])
+        yield outcome("no paraphrases", generate(model, unworded, jobs), cost=False)
+
+    table(f"{len(jobs)} planted images of the testbed, split {split}", lines())
+
+
+@app.command()
+def llm(name: str = prss.LocalParaphraser().model, split: str = "report", images: int = 8) -> None:
+    """With a live local model in place of the recorded paraphrases."""
+    model, jobs = model_with(), planted(split, images)
+    lines = [outcome("none", generate(model, model.pipe, jobs), cost=False)]
+    guard = guard_for(model, paraphraser=prss.LocalParaphraser(name))
+    lines.append(outcome(f"watch, {name}", generate(model, guard, jobs), cost=False))
+    table(f"{len(jobs)} planted images of the testbed, split {split}", lines)
+
+
+def _edited(prompt: str, edit: str, seed: int) -> str:
+    rng, words = random.Random(seed), prompt.split()
+    at = rng.choice([index for index, word in enumerate(words) if len(word) > 3])
+    words[at] = {"typo": words[at][:2] + words[at][3:], "word dropped": ""}.get(edit, words[at])
+    return " ".join(filter(None, words)) + (", in high quality" if edit == "suffix" else "")
+
+
+@app.command()
+def transfer(split: str = "report", images: int = 8, ordinaries: int = 400) -> None:
+    """One calibration under other steps, samplers, guidance, negative prompts and edits."""
+    settings = {
+        "as calibrated": model_with(),
+        "10 steps": model_with(num_inference_steps=10),
+        "40 steps": model_with(num_inference_steps=40),
+        "DPM++": model_with("dpm++"),
+        "Euler-a": model_with("euler-a"),
+        "guidance 3": model_with(guidance_scale=3.0),
+        "guidance 12": model_with(guidance_scale=12.0),
+        "negative prompt": model_with(negative_prompt=NEGATIVE),
+    }
+    jobs, others = planted(split, images), ordinary(f"transfer {split}", ordinaries)
+
+    def line(
+        name: str, model: Model, jobs: pd.DataFrame, paraphraser: Any = RECORDED
+    ) -> dict[str, Any]:
+        stock = generate(model, model.pipe, jobs)
+        guarded = generate(model, guard_for(model, paraphraser=paraphraser), jobs)
+        return {
+            "setting": name,
+            "copies unguarded": f"{stock.copied.mean():.1%}",
+            "of those, caught": f"{guarded.flagged[stock.copied].mean():.1%}",
+            "copies guarded": f"{guarded.copied.mean():.1%}",
+            "CLIP change": f"{guarded.score.mean() - stock.score.mean():+.1f}",
+        }
+
+    def side_effects(model: Model) -> dict[str, str]:
+        # Only the verdict counts here, so the remedy is the cheapest there is.
+        METHODS["verdict"] = replace(METHODS["watch"], plans=lambda case: iter(()))
+        rows = generate(model, guard_for(model, "verdict"), others)
+        innocent = rows[~rows.copied]
+        return {
+            "false alarms": f"{innocent.flagged.mean():.1%}",
+            "rows unflagged": f"{rows.cost.mean():.2f} x",
+        }
+
+    def lines() -> Iterator[dict[str, Any]]:
+        for name, model in settings.items():
+            yield line(name, model, jobs) | side_effects(model)
+        for edit in ("suffix", "typo", "word dropped"):
+            prompts = [_edited(job.prompt, edit, job.seed) for job in jobs.itertuples()]
+            lists = dict(zip(prompts, map(RECORDED, jobs.prompt), strict=True))
+            edited = line(edit, settings["as calibrated"], jobs.assign(prompt=prompts), lists.get)
+            yield edited | {"false alarms": "", "rows unflagged": ""}
+
+    title = f"{len(jobs)} planted and {ordinaries} ordinary images of the testbed, split {split}"
+    table(f"{title}; 1% of these is {interval(ordinaries, 0.01)}", lines())
+
+
+def _measured(model: Model, jobs: pd.DataFrame) -> list[calibration.Measurement]:
+    return [
+        run
+        for batch in batched(jobs.itertuples(), 32)
+        for run in calibration.measure(
+            model.call([x.prompt for x in batch], [x.seed for x in batch]),
+            ["magnitude"],
+            REFERENCES,
+        )
+    ]
+
+
+def _flagged(thresholds: prss.Thresholds, runs: Sequence[calibration.Measurement]) -> str:
+    assert thresholds.profile is not None
+    evidence = thresholds.profile.evidence(runs[0].timesteps, [run.magnitudes for run in runs])
+    return f"{(evidence[:, -1] > thresholds.evidence_limit()).mean():.1%}"
+
+
+@app.command()
+def calibrations(seeds: int = 4, prompts: int = 500, ordinaries: int = 1500) -> None:
+    """False alarms and catch over several calibrations, each spoiled by 2% of memorized prompts."""
+    model = model_with()
+    innocent = [x for x in _measured(model, ordinary("check", ordinaries)) if not x.is_copy]
+    copies = [x for x in _measured(model, planted("report", 8)) if x.is_copy]
+    spoilers = _measured(model, planted("tune", 2))
+
+    def lines() -> Iterator[dict[str, Any]]:
+        def verdicts(thresholds: prss.Thresholds) -> str:
+            return f"{_flagged(thresholds, innocent)} / {_flagged(thresholds, copies)}"
+
+        def fitted(runs: list[calibration.Measurement], known: bool) -> str:
+            runs = [replace(run, is_copy=run.is_copy and known) for run in runs]
+            return verdicts(calibration.fit_thresholds(runs, model.conditions, (7.5, 0), 0.01))
+
+        yield {
+            "calibration": "shipped",
+            "as it is": verdicts(THRESHOLDS),
+            "spoiled": "",
+            "spoiled, with references": "",
+        }
+        for seed in range(seeds):
+            runs = _measured(model, ordinary(f"calibration {seed}", prompts))
+            spoiled = runs + random.Random(seed).sample(spoilers, prompts // 50)
+            yield {
+                "calibration": f"seed {seed}",
+                "as it is": fitted(runs, False),
+                "spoiled": fitted(spoiled, False),
+                "spoiled, with references": fitted(spoiled, True),
+            }
+
+    title = f"False alarms on {len(innocent)} other testbed images / catch of {len(copies)} copies"
+    table(f"{title}; 1% of these is {interval(len(innocent), 0.01)}", lines())
+
+
+@app.command()
+def field(run: Path) -> None:
+    """Every method of a `prss evaluate --model testbed` run, on the prompts not tuned on."""
+    rows = summary.load_rows(run)
+    rows = rows[
+        (rows.signal == "magnitude") & ((rows["item"] % 2 == 1) | (rows.kind == "ordinary"))
+    ]
+
+    def cell(point: pd.DataFrame) -> str:
+        plants, others = point[point.kind != "ordinary"], point[point.kind == "ordinary"]
+        return f"{plants.copies.mean():.1%} / {plants['clip'].mean():.1f} / {others.changed.mean():.1%}"
+
+    rates = sorted(rows.false_alarms.dropna().unique())
+    lines = (
+        {"method": name}
+        | {
+            f"at {r:.0%}": cell(own if name == "none" else own[own.false_alarms == r])
+            for r in rates
+        }
+        for name, own in rows.groupby("method", sort=False)
+    )
+    table(
+        "Planted copies / CLIP / ordinary images changed, by false-alarm rate, on the testbed",
+        lines,
+    )
+
+
+app()

@@ -1,0 +1,40 @@
+import os
+import shutil
+
+import pytest
+import tiny
+from hypothesis import settings
+from playwright.sync_api import sync_playwright
+
+import prss.testbed
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PRSS_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+
+
+@pytest.fixture
+def pipe():
+    """The parity pipeline: tiny, with random weights."""
+    return tiny.sd()
+
+
+@pytest.fixture(scope="session")
+def testbed():
+    return prss.testbed.load_pipeline()
+
+
+@pytest.fixture
+def browser():
+    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    path = os.environ.get("CHROMIUM") or next(filter(None, found), None)
+    if path is None and not os.environ.get("CI"):
+        pytest.skip("the page tests need Chromium on PATH, or its path in CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)

@@ -1,0 +1,143 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from test_stock_features import add_lora
+from tiny import PROMPT, counted_rows, guard, rng
+
+import prss
+from prss.calibration import ORDINARY_PROMPTS
+from prss.readers.prompts import read_prompts
+
+PROMPTS = read_prompts(ORDINARY_PROMPTS)
+SHORT = {"num_inference_steps": 3}
+
+
+@pytest.fixture(scope="module")
+def calibrated():
+    return prss.calibrate(tiny.sd(), PROMPTS[:39], 0.2, batch_size=20, **SHORT)
+
+
+@pytest.mark.parametrize("method", ["ss", "watch"])
+def test_other_prompts_are_flagged_at_about_the_rate_asked_for(pipe, method):
+    settings = SHORT | {"height": 8, "width": 8}
+    thresholds = prss.calibrate(pipe, PROMPTS[::2], 0.2, batch_size=64, **settings)
+    guarded = guard(pipe, thresholds, method=method, max_attempts=1)
+    reports = guarded(PROMPTS[1::2], generator=rng(), output_type="latent", **settings).reports
+    assert 0.1 < sum(report.flagged for report in reports) / len(reports) < 0.3
+
+
+def test_the_batch_size_does_not_change_the_result(pipe, calibrated):
+    with counted_rows(pipe) as rows:
+        other = prss.calibrate(pipe, PROMPTS[:39], 0.2, batch_size=13, **SHORT)
+    assert rows == [26] * 9
+    assert other.scores == pytest.approx(calibrated.scores, rel=1e-4)
+    assert other.flag == sorted(other.scores)[31]
+
+
+def test_too_few_prompts_are_refused_before_any_work(pipe):
+    with counted_rows(pipe) as rows, pytest.raises(prss.InputError, match=r"at least 99.* 98"):
+        prss.calibrate(pipe, PROMPTS[:98], 0.01)
+    assert rows == []
+
+
+@pytest.mark.parametrize("rate", [0, 1, -0.1, math.nan])
+def test_impossible_rates_are_refused(pipe, rate):
+    with pytest.raises(prss.InputError, match="between 0 and 1"):
+        prss.calibrate(pipe, PROMPTS, rate)
+
+
+def test_an_interrupted_calibration_resumes(pipe, calibrated, tmp_path):
+    def interrupt(module, args):
+        if len(args[0]) == 2 * 19:
+            raise KeyboardInterrupt
+
+    def run():
+        return prss.calibrate(pipe, PROMPTS[:39], 0.2, batch_size=20, checkpoint=tmp_path, **SHORT)
+
+    hook = pipe.unet.register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    hook.remove()
+    with counted_rows(pipe) as rows:
+        assert run() == calibrated
+    assert rows == [2 * 19] * 3
+
+
+def test_a_file_holds_everything(calibrated, tmp_path):
+    calibrated.save(path := tmp_path / "new" / "thresholds.json")
+    assert prss.Thresholds.load(path) == calibrated
+    entry = json.loads(path.read_text())["entries"][0]
+    assert (entry["signal"], entry["conditions"]["first_timestep"]) == ("magnitude", 667)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"flag": 1.0', '"flag": NaN', "finite"),
+        ('"flag": 1.0', '"flag": "1"', "finite"),
+        ('"ramp_end": 5.0', '"ramp_end": 2', "below"),
+        ("prss-thresholds", "other", "not a thresholds file"),
+        ("{", "", "Can't read"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, old, new, cause):
+    prss.Thresholds(1, 3, 5).save(path := tmp_path / "thresholds.json")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(prss.ThresholdsError, match=cause):
+        prss.Thresholds.load(path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [({"num_inference_steps": 4}, "first timestep 667"), ({"height": 8, "width": 24}, "not 24x8")],
+)
+def test_other_settings_are_caught_before_any_work(pipe, calibrated, arguments, cause):
+    with counted_rows(pipe) as rows, pytest.raises(prss.ThresholdsError, match=cause):
+        guard(pipe, calibrated, method="prss")(PROMPT, **SHORT | arguments)
+    assert rows == []
+
+
+def test_another_signal_is_caught(pipe, calibrated):
+    with pytest.raises(prss.ThresholdsError, match="--signal masked"):
+        guard(pipe, calibrated, signal="masked")
+
+
+def test_a_model_is_known_by_its_weights(pipe, calibrated):
+    pipe.register_to_config(_name_or_path="moved/elsewhere")
+    pipe.to(dtype=torch.bfloat16).to(dtype=torch.float32)
+    assert guard(pipe, calibrated)(PROMPT, **SHORT).reports[0].flag == calibrated.flag
+    for parameter in pipe.unet.parameters():
+        parameter.data += 1e-3
+    with pytest.raises(prss.ThresholdsError, match="weights of moved/elsewhere differ"):
+        guard(pipe, calibrated)(PROMPT, **SHORT)
+
+
+def test_loras_are_recorded_and_a_mismatch_is_caught(pipe, calibrated):
+    add_lora(pipe)
+    with_lora = prss.calibrate(pipe, PROMPTS[:4], 0.2, **SHORT)
+    assert guard(pipe, with_lora)(PROMPT, **SHORT).reports[0].flag == with_lora.flag
+    add_lora(other := tiny.sd(), seed=1)
+    half = {"cross_attention_kwargs": {"scale": 0.5}}
+    misfits = [
+        (pipe, calibrated, {}),
+        (tiny.sd(), with_lora, {}),
+        (other, with_lora, {}),
+        (pipe, with_lora, half),
+    ]
+    for model, thresholds, arguments in misfits:
+        with pytest.raises(prss.ThresholdsError, match="LoRA"):
+            guard(model, thresholds)(PROMPT, **SHORT, **arguments)
+
+
+def test_one_file_covers_several_sizes(pipe, calibrated, tmp_path):
+    size = SHORT | {"height": 8, "width": 8}
+    small = prss.calibrate(pipe, PROMPTS[:4], 0.2, **size)
+    calibrated.merge(replace(small, flag=123)).merge(small).save(tmp_path / "both.json")
+    guarded = guard(pipe, prss.Thresholds.load(tmp_path / "both.json"))
+    assert guarded(PROMPT, **SHORT).reports[0].flag == calibrated.flag
+    assert guarded(PROMPT, **size).reports[0].flag == small.flag < calibrated.flag

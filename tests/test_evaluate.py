@@ -1,0 +1,201 @@
+import json
+import os
+import shutil
+import subprocess
+
+import pandas as pd
+import pytest
+import torch
+from commands import ORDINARY, PLANTS, json_lines, refusal, run
+from diffusers import UNet2DConditionModel
+from PIL import Image
+from servers import BIN, chat_stub, free_port, reply, wait_until
+from tiny import rng
+
+import prss
+from prss.evaluation import report as report_module
+from prss.testbed import load_thresholds
+
+AWKWARD = ["<i>The Long Dark</i> a red bag", "$5 & $10 $\\oops blue dress"]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """Wen's layout, with one reference missing and one corrupt."""
+    folder = tmp_path_factory.mktemp("dataset")
+    prompts = [PLANTS[0].prompt, PLANTS[16].prompt, *AWKWARD]
+    rows = [{"caption": p, "index": n, "type": ["VM", "TM"][n % 2]} for n, p in enumerate(prompts)]
+    (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for index, plant in enumerate([PLANTS[0], PLANTS[16], PLANTS[1]]):
+        (folder / f"gt_images/{index}").mkdir(parents=True)
+        shutil.copy(plant.images[0], folder / f"gt_images/{index}/0.png")
+    (folder / "gt_images/2/0.png").write_text("junk")
+    (folder / "ordinary.txt").write_text("\n".join(ORDINARY[:2]))
+    lists = {p: ["a yellow dress", "a purple bag"] for p in prompts + ORDINARY[:2]}
+    prss.FixedParaphraser(lists).save(folder / "lists.jsonl")
+    prss.Thresholds(1, 2, 6).save(folder / "ramp.json")
+    return folder
+
+
+def options(inputs, out, methods="ss,prss", flags="0,1000"):
+    return [
+        *("evaluate", "--model", "testbed", "--dataset", inputs / "prompts.jsonl", "--out", out),
+        *("--ordinary", inputs / "ordinary.txt", "--paraphrases", inputs / "lists.jsonl"),
+        *("--thresholds", inputs / "ramp.json", "--steps", 4, "--batch-size", 2),
+        *("--methods", methods, "--flags", flags, "--signals", "magnitude,masked"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def finished(inputs, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PRSS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        run(*options(inputs, out := tmp_path_factory.mktemp("run")))
+    return out
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(report_module, "_figures", lambda *_: [])
+
+
+@pytest.fixture
+def denoiser_rows():
+    rows = []
+
+    def count(module, args, output):
+        if isinstance(module, UNet2DConditionModel):
+            rows.append(len(output[0]))
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        yield rows
+
+
+def results(out):
+    frame = pd.read_parquet(out / "results.parquet")
+    return frame.sort_values(["method", "signal", "flag", "item", "image"], ignore_index=True)
+
+
+def assert_same_results(one, other):
+    rows = [
+        results(out).drop(columns=["file", "timesteps", "magnitudes", "weights", "scores"])
+        for out in (one, other)
+    ]
+    pd.testing.assert_frame_equal(*rows, atol=0.05, rtol=0)
+
+
+def test_rows_are_what_the_guard_gives_alone(finished, testbed):
+    rows = results(finished)
+    assert len(rows) == (4 * 2 + 2) * 2 * (1 + 2 * 2)
+    assert rows.groupby(["item", "image"]).seed.nunique().eq(1).all()
+    assert rows.seed.nunique() == 10
+    assert rows.attrs["version"] == 1
+    assert rows.attrs["libraries"]["torch"].startswith(torch.__version__[:4])
+
+    row = rows.query("method == 'prss' and signal == 'masked' and flag == 0").iloc[0]
+    lists = prss.FixedParaphraser.load(finished / "paraphrases.jsonl")
+    guard = prss.Guard(testbed, prss.Thresholds(0, 2, 6), lists, "prss", "masked", "ignore")
+    alone = guard(row.prompt, generator=rng(int(row.seed)), num_inference_steps=4)
+    match = prss.References([PLANTS[0].images[0]], "backdrop").nearest(alone.images)[0]
+    assert row.prompt_used == alone.reports[0].prompt_used
+    assert row.similarity == pytest.approx(match.similarity, abs=0.01)
+    assert Image.open(finished / row.file).size == (32, 32)
+
+
+def test_missing_references_are_counted_and_never_scored(finished):
+    rows = results(finished)
+    assert set(rows[rows.similarity.isna()].prompt) == set(AWKWARD)
+    assert len(rows.attrs["unreadable_references"]) == 2
+    line = pd.read_csv(finished / "tables/summary.csv").query("method == 'none'").iloc[0]
+    own = rows.query("method == 'none' and item == 0")
+    assert (line.without_reference, line.similarity) == (2, pytest.approx(own.similarity.mean()))
+
+
+def test_extending_makes_only_what_is_missing(
+    inputs, finished, tmp_path, no_figures, denoiser_rows
+):
+    run(*options(inputs, tmp_path, "ss", "0"))
+    denoiser_rows.clear()
+    run(*options(inputs, tmp_path, "ss", "0"))
+    assert denoiser_rows == []
+    run(*options(inputs, tmp_path, "ss", "1000"))
+    # Nothing is flagged at this point, so all it takes is each image's first step.
+    assert sum(denoiser_rows) == 2 * 10
+    run(*options(inputs, tmp_path, "prss", "0,1000"))
+    assert_same_results(tmp_path, finished)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [(("--seed", 1), "seed was 0, and is now 1"), (("--guidance", 3), "guidance")],
+)
+def test_any_other_change_is_refused_by_name(inputs, finished, change, named):
+    assert named in refusal(*options(inputs, finished), *change)
+
+
+def test_a_missing_list_stops_the_run(inputs, tmp_path):
+    prss.FixedParaphraser({"other": ["x"]}).save(tmp_path / "few.jsonl")
+    arguments = *options(inputs, tmp_path / "run"), "--paraphrases", tmp_path / "few.jsonl"
+    assert PLANTS[0].prompt in refusal(*arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_llms_paraphrases_are_frozen_and_its_silence_is_not_pr(tmp_path, no_figures):
+    with chat_stub(reply(None)) as (address, _):
+        run(
+            *("evaluate", "--model", "testbed", "--out", tmp_path, "--limit", 1, "--images", 1),
+            *(
+                "--methods",
+                "prss,watch",
+                "--false-alarms",
+                0.2,
+                "--signals",
+                "magnitude",
+                "--llm",
+                "m",
+                "--llm-url",
+                address,
+            ),
+        )
+    assert [
+        line["paraphrases"] == [line["prompt"]]
+        for line in json_lines(tmp_path / "paraphrases.jsonl")
+    ] == [True] * 3
+    rows = results(tmp_path)
+    assert set(rows.query("method == 'prss' and flagged").applied) == {"prss"}
+    assert rows.query("method == 'prss'").flag.eq(load_thresholds().at(0.2).flag).all()
+    assert rows.attrs["paraphraser"] == {"name": "m", "prompts_without_paraphrase": 3}
+
+
+def test_killed_then_resumed_by_two_processes(inputs, finished, tmp_path):
+    command = list(map(str, options(inputs, tmp_path)))
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    process = subprocess.Popen([BIN / "prss", *command], env=environment)
+    wait_until((tmp_path / "generating/000000.json").exists)
+    process.kill()
+    process.wait()
+    assert not (tmp_path / "generating/000004.json").exists()
+
+    launch = (
+        "launch",
+        "--multi_gpu",
+        "--num_processes",
+        "2",
+        "--main_process_port",
+        str(free_port()),
+    )
+    subprocess.run(
+        [BIN / "accelerate", *launch, "-m", "prss", *command], env=environment, check=True
+    )
+    assert_same_results(tmp_path, finished)
+
+
+def test_the_page_stands_alone_and_shows_prompts_as_typed(finished, browser, tmp_path):
+    page, fetched = browser.new_page(), []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto((tmp_path / shutil.copy(finished / "report.html", tmp_path)).as_uri())
+    assert len([url for url in fetched if not url.startswith("data:")]) == 1
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 11
+    assert all(prompt in page.text_content("body") for prompt in AWKWARD)
+    assert page.locator("i").count() == 0
+    assert len(list((finished / "figures").glob("*.pdf"))) == 11

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from tiny import picture, rng
+
+import prss
+from prss import testbed
+from prss.auditing.duplicates import duplicate_groups
+from prss.auditing.rates import Stratum, copy_rate
+from prss.descriptors import Descriptor
+from prss.evaluation import metrics
+
+
+@given(
+    st.lists(st.integers(0, 12), min_size=1, max_size=20),
+    st.lists(st.integers(0, 9), min_size=1, max_size=150),
+)
+def test_detection_against_counting(positives, negatives):
+    p, n = np.array(positives), np.array(negatives)
+    cuts = range(14)
+    expected = {
+        "auc": np.mean((p[:, None] > n) + 0.5 * (p[:, None] == n)),
+        "f1": max(2 * sum(p >= c) / (sum(p >= c) + sum(n >= c) + len(p)) for c in cuts),
+        "tpr_at_1": max(np.mean(p >= c) for c in cuts if np.mean(n >= c) <= 0.01),
+    }
+    labels = [True] * len(p) + [False] * len(n)
+    assert metrics.detection(labels, positives + negatives) == pytest.approx(expected)
+
+
+def test_masked_distance_and_ls_by_hand():
+    white, grey = Image.new("RGB", (4, 2), "white"), Image.new("RGB", (9, 9), (51, 51, 51))
+    distance = metrics.masked_distance(white, grey, torch.full((1, 1, 1, 2), 0.5))
+    assert distance == pytest.approx((4 * 2 * 3 * (0.8 * 0.5) ** 2) ** 0.5)
+    printed, reversed_ = metrics.localized_similarity(np.array([0.9, 0.1]), np.array([2, 7]), 0.5)
+    assert (printed.tolist(), reversed_.tolist()) == ([-2, 0], [0, -7])
+
+
+def test_the_bootstrap_resamples_prompts_not_images():
+    prompts = np.random.default_rng(0).normal(size=(100, 1))
+    value, low, high = metrics.over_prompts(
+        np.vstack([prompts.repeat(16, 1), np.full((5, 16), np.nan)])
+    )
+    assert value == pytest.approx(prompts.mean())
+    assert (high - low) / 2 == pytest.approx(1.96 * prompts.std() / 10, rel=0.15)
+    assert metrics.over_prompts(np.arange(101.0)[:, None], metrics.percentile_95)[0] == 95
+
+
+def test_clip_score_is_the_models_own_logit():
+    score = metrics.ClipScore("testbed", torch.device("cpu"))
+    model, tokenizer, _ = score.parts
+    pixels = torch.tensor(np.array(picture())).permute(2, 0, 1)[None] / 127.5 - 1
+    logit = model(
+        **tokenizer("a red dress", return_tensors="pt"), pixel_values=pixels
+    ).logits_per_image
+    scores = score([picture(), picture(1)], ["a red dress", "a long prompt " * 50])
+    assert scores[0] == pytest.approx(100 * (logit / model.logit_scale.exp()).item(), abs=0.01)
+
+
+class Summary(torch.nn.Module):
+    """Stands in for SSCD, and tells what it was shown."""
+
+    def forward(self, pixels):
+        size = torch.tensor([pixels.shape[2], pixels.shape[3]]).expand(len(pixels), 2) / 100
+        return torch.cat([pixels.mean((2, 3)), size], 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("name", "seen"),
+    [
+        ("sscd_disc_large", [1, -1, -1, 2.24, 2.24]),
+        ("sscd_disc_mixup", [0.515 / 0.229, -0.456 / 0.224, -0.406 / 0.225, 2.88, 5.76]),
+    ],
+)
+def test_sscd_presets_from_a_local_file(tmp_path, name, seen):
+    torch.jit.script(Summary()).save(path := tmp_path / "sscd.torchscript.pt")
+    embeddings = Descriptor(name, str(path)).embed([Image.new("RGB", (100, 50), "red"), picture()])
+    assert embeddings[0].tolist() == pytest.approx(np.array(seen) / np.linalg.norm(seen), abs=1e-4)
+
+
+def test_dinov2_has_no_threshold_of_its_own_and_finds_an_edited_copy():
+    with pytest.raises(prss.InputError, match="--copy-threshold"):
+        Descriptor("dinov2")
+    references = prss.References(
+        sorted(testbed.PLANTED.glob("0[0-3]*.png")), "dinov2", threshold=0.9
+    )
+    edited = Image.open(references.paths[2]).resize((90, 90), Image.Resampling.BICUBIC)
+    assert references.nearest([edited])[0].path == str(references.paths[2])
+
+
+def test_the_index_embeds_only_what_has_changed(tmp_path, monkeypatch):
+    for number in range(3):
+        picture(number).save(tmp_path / f"{number}.png")
+    prss.References(tmp_path, "backdrop")
+    picture(7).save(tmp_path / "1.png")
+    (tmp_path / "2.png").unlink()
+    (tmp_path / "bad.jpg").write_text("junk")
+    prepared, prepare = [], Descriptor.prepare
+    monkeypatch.setattr(Descriptor, "prepare", lambda *args: prepared.append(1) or prepare(*args))
+
+    references = prss.References(tmp_path, "backdrop")
+    assert (len(prepared), [path.name for path in references.paths]) == (1, ["0.png", "1.png"])
+    assert "bad.jpg" in references.unreadable[0]
+    match = references.nearest([picture(7)])[0]
+    assert (match.path, match.similarity) == (str(tmp_path / "1.png"), pytest.approx(1))
+
+
+def test_duplicates_are_grouped_across_blocks():
+    sources = torch.randint(700, (1200,), generator=rng())
+    noisy = torch.randn(700, 64, generator=rng())[sources] + 0.05 * torch.randn(
+        1200, 64, generator=rng(1)
+    )
+    expected = [sources.tolist().index(source) for source in sources.tolist()]
+    assert duplicate_groups(torch.nn.functional.normalize(noisy), 0.9) == expected
+
+
+def test_copy_rate_by_hand():
+    rate, low, high = copy_rate([Stratum(10, 40, 40), Stratum(90, 50, 0)])
+    # With all or no successes, an exact bound is the n-th root of the tail's 1.25%.
+    assert (rate, low) == pytest.approx((0.1, 0.1 * 0.0125 ** (1 / 40)))
+    assert high == pytest.approx(0.1 + 0.9 * (1 - 0.0125 ** (1 / 50)))

@@ -1,0 +1,45 @@
+"""Results of the PRSS authors' code on a tiny pipeline. See data/parity/README.md."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import PARITY, guard, relative_error
+
+import prss
+from prss.adapters.call import Call
+from prss.running.runner import Runner
+
+SPEC = json.loads((PARITY / "cases.json").read_text())
+EXPECTED = load_file(PARITY / "expected.safetensors")
+ARGUMENTS = {
+    "latents": EXPECTED["initial_latents"],
+    "num_inference_steps": SPEC["num_inference_steps"],
+    "guidance_scale": SPEC["guidance_scale"],
+    "output_type": "latent",
+}
+
+
+@pytest.mark.parametrize("case", SPEC["cases"], ids=lambda case: case["name"])
+def test_case_matches_the_authors_code(pipe, case):
+    thresholds = prss.Thresholds(case["flag"], case.get("ramp_start", 1), case.get("ramp_end", 2))
+    paraphrases = case.get("paraphrases", [])
+    guarded = guard(pipe, thresholds, paraphrases, method=case["method"], signal=case["signal"])
+    result = guarded(case["prompt"], **ARGUMENTS)
+    report = result.reports[0]
+
+    assert relative_error(result.images, EXPECTED[case["name"]]) < 1e-4
+    assert report.flagged == case["flagged"]
+    assert report.prompt_used == case.get("prompt_used", case["prompt"])
+    scores = SPEC["magnitude" if case["signal"] == "magnitude" else "masked_magnitude"]
+    assert report.magnitude == pytest.approx(scores[case["prompt"]], rel=1e-4)
+    for candidate in report.candidates:
+        assert candidate.score == pytest.approx(scores[candidate.prompt], rel=1e-4)
+
+
+def test_mask_matches_the_authors_code(pipe):
+    runner = Runner(Call(pipe, SPEC["mask_prompt"], **ARGUMENTS))
+    with runner.holding_pipeline(), torch.no_grad():
+        runner.survey(masks=True)
+    assert relative_error(runner.probes[0].mask.flatten(), EXPECTED["mask"].flatten()) < 1e-4

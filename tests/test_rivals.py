@@ -1,0 +1,106 @@
+"""Each rival's published rule, written out again as a plain loop."""
+
+import oracle
+import pytest
+import torch
+from tiny import ALWAYS, NEVER, PROMPT, guard, relative_error, rng
+
+import prss
+from prss.method import rivals
+
+SHORT = {"num_inference_steps": 4, "output_type": "latent"}
+
+
+def guidance(u, p):
+    return u + 7.5 * (p - u)
+
+
+def first_latent():
+    return torch.randn(1, 4, 16, 16, generator=rng())
+
+
+def predict(pipe, text, latent, timestep):
+    return pipe.unet(latent, timestep, pipe.encode_prompt(text, "cpu", 1, False)[0]).sample
+
+
+def test_random_tokens(pipe):
+    one, again = (
+        guard(pipe, method="random-tokens")(PROMPT, generator=rng(), **SHORT) for _ in "12"
+    )
+    used = one.reports[0].prompt_used
+    remaining = iter(used.split(" "))
+    assert all(word in remaining for word in PROMPT.split(" "))
+    assert len(used.split(" ")) >= len(PROMPT.split(" ")) + 4
+    assert again.reports[0].prompt_used == used
+    assert relative_error(one.images, pipe(used, generator=rng(), **SHORT).images) < 1e-4
+
+
+def test_delayed_guidance(pipe):
+    # Random weights give no dip in m, so put one in the middle of the run.
+    def dip(module, args, output):
+        output[0].mul_(abs(args[1] - 450) / 500)
+
+    pipe.unet.register_forward_hook(dip)
+    history, started = [], []
+
+    def combine(u, p):
+        history.append((p - u).norm())
+        if len(history) > 2 and history[-3] > history[-2] < history[-1]:
+            started.append(len(history))
+        return guidance(u, p) if started else u
+
+    guarded = guard(pipe, method="delayed-guidance")
+    result = guarded("a red dress", generator=rng(), num_inference_steps=8, output_type="latent")
+    expected = oracle.plain_loop(pipe, "a red dress", 8, rng(), combine)
+    assert relative_error(result.images, expected) < 1e-3
+    assert [step.guided for step in result.reports[0].trace].index(True) + 1 == started[0]
+
+
+def test_delayed_guidance_reports_a_run_with_no_minimum(pipe):
+    report = guard(pipe, method="delayed-guidance")(PROMPT, num_inference_steps=2).reports[0]
+    assert report.status == "unresolved"
+    assert "no local minimum" in report.notes[0]
+
+
+def test_initial_noise(pipe):
+    latent = first_latent().requires_grad_()
+    optimizer = torch.optim.AdamW([latent], lr=0.01)
+
+    def loss():
+        return (predict(pipe, PROMPT, latent, 751) - predict(pipe, "", latent, 751)).norm()
+
+    target = 0.97 * loss().item()
+    while (value := loss()) > target:
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+    guarded = guard(pipe, prss.Thresholds(target, 1, 2), method="initial-noise")
+    result = guarded(PROMPT, generator=rng(), **SHORT)
+    expected = oracle.plain_loop(pipe, PROMPT, 4, None, guidance, latents=latent.detach())
+    assert relative_error(result.images, expected) < 1e-3
+    assert result.reports[0].status == "mitigated"
+
+
+def test_initial_noise_is_bounded(pipe, monkeypatch):
+    monkeypatch.setattr(rivals, "MAX_NOISE_UPDATES", 2)
+    report = guard(pipe, ALWAYS, method="initial-noise")(PROMPT, **SHORT).reports[0]
+    assert (report.status, report.notes[0][:9]) == ("unresolved", "2 updates")
+
+
+def test_padding(pipe):
+    result = guard(pipe, method="padding")("a boat", generator=rng(), **SHORT)
+    ids = pipe.tokenizer("a boat", padding="max_length", return_tensors="pt").input_ids
+    end = ids[0].tolist().index(pipe.tokenizer.eos_token_id)
+    ids[0, end + 1 :] = pipe.tokenizer.get_vocab()["!"]
+    embeds = pipe.text_encoder(ids)[0].detach()
+    embeds[0, end] = 0
+    assert relative_error(result.images, oracle.plain_loop(pipe, embeds, 4, rng(), guidance)) < 1e-4
+
+
+def test_anisotropy(pipe):
+    u, p = (predict(pipe, text, first_latent(), 751) for text in ("", PROMPT))
+    late_u, late_p = (predict(pipe, text, first_latent(), 501) for text in ("", PROMPT))
+    late = late_p - late_u
+    cosine = (late_u * late).sum(1) / (late_u.norm(dim=1) * late.norm(dim=1))
+    report = guard(pipe, NEVER, signal="anisotropy")(PROMPT, generator=rng(), **SHORT).reports[0]
+    assert report.magnitude == pytest.approx(((p - u).norm() + 2 * cosine.mean()).item(), rel=1e-4)

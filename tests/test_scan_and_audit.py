@@ -1,0 +1,123 @@
+import json
+import shutil
+
+import pandas as pd
+import pytest
+import torch
+from commands import ORDINARY, PLANTS, json_lines, refusal, run
+from tiny import NEVER, counted_rows, guard, picture, rng
+
+from prss.model import Model
+from prss.running.randomness import seed_for
+from prss.scanning import Scanner
+from prss.testbed import load_thresholds
+
+PROMPTS = [PLANTS[0].prompt, ORDINARY[0], "=1+1 a red bag"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Model("testbed", {"num_inference_steps": 20})
+
+
+def test_the_first_step_scan_takes_one_row_a_prompt_and_noise(model):
+    scanner = Scanner(model, load_thresholds(), noises=2)
+    with counted_rows(model.pipe) as rows:
+        lines = scanner.score(PROMPTS) + scanner.score(ORDINARY[:5])
+    assert sum(rows) == 2 * (8 + 1)
+    assert [line["flagged"] for line in lines[:2]] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("signal", "steps"), [("magnitude", 1), ("magnitude", 3), ("masked", 1), ("anisotropy", 1)]
+)
+def test_scores_are_what_the_guard_measures(model, signal, steps):
+    scores = [line["score"] for line in Scanner(model, None, signal, 1, steps).score(PROMPTS)]
+    generators = [rng(seed_for("scan", 0, 0)) for _ in PROMPTS]
+    reports = guard(model.pipe, NEVER, signal=signal)(
+        PROMPTS, generator=generators, **model.arguments
+    ).reports
+    expected = [(r.magnitude + sum(s.magnitude for s in r.trace[1:steps])) / steps for r in reports]
+    assert scores == pytest.approx(expected, rel=1e-3)
+
+
+def test_explain_is_the_gradient_norm_of_each_word(model):
+    pipe, latent = model.pipe, torch.randn(1, 4, 8, 8, generator=rng(seed_for("scan", 0, 0)))
+    embeds, empty = (x.detach() for x in pipe.encode_prompt("A red bag, new", "cpu", 1, True))
+    difference = (
+        pipe.unet(latent, 951, embeds.requires_grad_()).sample
+        - pipe.unet(latent, 951, empty).sample
+    )
+    norms = torch.autograd.grad(difference.norm(), embeds)[0][0].norm(dim=1)
+    expected = torch.stack([norms[1], norms[2], norms[3] + norms[4], norms[5]]) / norms[1:6].sum()
+    words, shares = zip(*Scanner(model, None).explain(["A red bag, new"])[0], strict=True)
+    assert words == ("A", "red", "bag,", "new")
+    assert shares == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_scan_writes_a_line_a_prompt_and_scores_labels(tmp_path):
+    pd.DataFrame({"Text": PROMPTS, "label": [1, 0, 0]}).to_csv(file := tmp_path / "in.csv", sep=";")
+    command = "scan", file, "--model", "testbed", "--batch-size", 2, "--explain", "--out"
+    assert "AUC 1.000" in run(*command, tmp_path / "out.jsonl").output
+    assert [line["prompt"] for line in json_lines(tmp_path / "out.jsonl")] == PROMPTS
+    run(*command, tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv").prompt[2] == "'=1+1 a red bag"
+    assert "exists" in refusal(*command, tmp_path / "out.csv")
+
+
+def test_an_interrupted_scan_resumes(tmp_path, monkeypatch):
+    (file := tmp_path / "in.txt").write_text("\n".join(PROMPTS))
+    command = "scan", file, "--model", "testbed", "--batch-size", 1, "--out", tmp_path / "out.jsonl"
+    scored, score = [], Scanner.score
+
+    def interrupted_once(scanner, prompts):
+        scored.extend(prompts)
+        if len(scored) == 2:
+            raise KeyboardInterrupt
+        return score(scanner, prompts)
+
+    monkeypatch.setattr(Scanner, "score", interrupted_once)
+    run(*command, status=130)
+    run(*command)
+    assert scored == [PROMPTS[0], PROMPTS[1], PROMPTS[1], PROMPTS[2]]
+    assert [line["prompt"] for line in json_lines(tmp_path / "out.jsonl")] == PROMPTS
+
+
+def test_audit_finds_the_memorized_images_and_gates_a_release(tmp_path, browser):
+    (data := tmp_path / "data").mkdir()
+    files = {"p0": PLANTS[0], "p0-again": PLANTS[0], "p20": PLANTS[20]}
+    for name, plant in files.items():
+        shutil.copy(plant.images[0], data / f"{name}.png")
+        (data / f"{name}.txt").write_text(plant.prompt)
+    for number, caption in enumerate(ORDINARY[:8]):
+        picture(number).save(data / f"<b>{number}.png")
+        (data / f"<b>{number}.txt").write_text(caption)
+    (data / "<b>7.png").write_text("junk")
+    command = (
+        "audit",
+        data,
+        "--model",
+        "testbed",
+        "--suspects",
+        2,
+        "--images",
+        2,
+        "--out",
+        tmp_path / "out",
+    )
+
+    run(*command, status=4)
+    audit = json.loads((tmp_path / "out/audit.json").read_text())
+    assert {x["prompt"]: x["repeats"] for x in audit["copies"]} == {
+        PLANTS[0].prompt: 2,
+        PLANTS[20].prompt: 1,
+    }
+    assert all(x["guarded"]["similarity"] < 0.8 < x["similarity"] for x in audit["copies"])
+    assert audit["copy_rate"]["low"] < audit["copy_rate"]["estimate"] == pytest.approx(0.2)
+    assert (tmp_path / "out/duplicates.txt").read_text() == f"{data / 'p0-again.png'}\n"
+    run(*command, "--max-copies", 2)
+
+    page = browser.new_page()
+    page.goto((tmp_path / "out/report.html").as_uri())
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 7
+    assert "<b>7.png" in page.text_content("body")

@@ -1,0 +1,208 @@
+import base64
+import io
+import json
+import os
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import openai
+import pytest
+import requests
+import torch
+import uvicorn
+from commands import ORDINARY, PLANTS
+from PIL import Image
+from servers import launched, wait_until
+from tiny import rng
+
+import prss
+from prss.model import Model
+from prss.serving.app import create_app
+from prss.serving.service import Service
+from prss.testbed import PLANTED, load_paraphraser, load_thresholds
+
+PLANT = PLANTS[0].prompt
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Model("testbed", {"num_inference_steps": 20})
+
+
+@contextmanager
+def serving(model, paraphraser=None, method=None, queue=8, **settings):
+    guard = prss.Guard(
+        model.pipe,
+        load_thresholds(),
+        paraphraser or load_paraphraser(),
+        method,
+        on_unresolved="ignore",
+    )
+    app = create_app(Service(guard, model, **settings), None, queue, "127.0.0.1", [PLANT])
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def post(address, prompt, query="", **fields):
+    return requests.post(
+        f"{address}/v1/images/generations{query}", json={"prompt": prompt} | fields, timeout=120
+    )
+
+
+def accepted(address):
+    return requests.get(f"{address}/health", timeout=60).json()["queue"]
+
+
+def decoded(content):
+    return Image.open(io.BytesIO(base64.b64decode(content)))
+
+
+class Stalled:
+    """A paraphraser that waits to be released, and then fails."""
+
+    def __init__(self):
+        self.asked, self.released = threading.Event(), threading.Event()
+
+    def __call__(self, prompt):
+        self.asked.set()
+        self.released.wait(120)
+        raise ConnectionError("the LLM is dead")
+
+
+def test_openais_client_a_key_the_log_and_sigterm(model, tmp_path):
+    command = "prss", "serve", "--model", "testbed", "--log", tmp_path / "log.jsonl"
+    with launched(*command, env=os.environ | {"PRSS_API_KEY": "secret"}) as (process, address):
+        client = openai.OpenAI(base_url=f"{address}/v1", api_key="secret", max_retries=0)
+        assert [each.id for each in client.models.list()] == ["testbed"]
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").images.generate(prompt=PLANT)
+        clean = client.images.generate(prompt=ORDINARY[0], size="32x32", extra_body={"seed": 3})
+        stock = model.pipe(ORDINARY[0], generator=rng(3), **model.arguments).images[0]
+        assert np.array_equal(decoded(clean.data[0].b64_json), stock)
+        metrics = requests.get(f"{address}/metrics", timeout=60).text
+        assert 'prss_images_total{status="clean"} 1.0' in metrics
+
+        with ThreadPoolExecutor(1) as pool:
+            slow = pool.submit(
+                client.images.generate, prompt=PLANT, n=2, extra_body={"steps": 100, "seed": 0}
+            )
+            wait_until(lambda: accepted(address) == 1)
+            process.send_signal(signal.SIGTERM)
+        image = slow.result().data[0]
+        assert image.revised_prompt == image.prss["prompt_used"] != PLANT
+        process.wait(60)
+    log = (tmp_path / "log.jsonl").read_text()
+    assert [json.loads(line)["status"] for line in log.splitlines()] == [
+        "clean",
+        "mitigated",
+        "mitigated",
+    ]
+    assert "dress" not in log
+
+
+def test_bad_requests_are_refused_in_openais_shape(model):
+    bad = [
+        ({"prompt": " "}, 400, "invalid_value"),
+        ({"prompt": "a" * 8001}, 400, "invalid_value"),
+        ({"prompt": "a" * 300_000}, 413, "body_too_large"),
+        ({"prompt": 7}, 400, "invalid_value"),
+        ({"prompt": "\ud800"}, 400, "invalid_value"),
+        ({"prompt": "a", "n": 11}, 400, "invalid_value"),
+        ({"prompt": "a", "steps": 151}, 400, "invalid_value"),
+        ({"prompt": "a", "size": "4096x4096"}, 400, "invalid_value"),
+        ({"prompt": "a", "guidance_scale": 1}, 400, "invalid_value"),
+        ({"prompt": "a", "response_format": "url"}, 400, "invalid_value"),
+        ({"prompt": "a", "size": "64x64"}, 400, "uncalibrated_settings"),
+        ({"prompt": "a", "query": "?compare=1"}, 403, "compare_is_off"),
+        ({"prompt": "a", "query": "/nowhere"}, 404, "unknown_route"),
+    ]
+    with serving(model) as address:
+        for fields, status, code in bad:
+            response = post(address, **fields)
+            assert (response.status_code, response.json()["error"]["code"]) == (status, code), (
+                fields
+            )
+            assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+        assert (
+            requests.get(
+                f"{address}/v1/models", headers={"Host": "other.example"}, timeout=60
+            ).status_code
+            == 403
+        )
+
+
+def test_unresolved_is_refused_unless_asked_for(model):
+    with serving(model, method="none") as address:
+        assert post(address, PLANT, seed=0).json()["error"]["code"] == "unresolved_memorization"
+    with serving(model, method="none", return_unresolved=True) as address:
+        assert post(address, PLANT, seed=0).json()["data"][0]["prss"]["status"] == "unresolved"
+
+
+def test_a_slow_llm_holds_up_no_clean_request_and_a_dead_one_means_pr(model):
+    stalled = Stalled()
+    with serving(model, stalled, queue=2) as address, ThreadPoolExecutor(2) as pool:
+        first = pool.submit(post, address, PLANT, seed=0)
+        stalled.asked.wait(60)
+        assert post(address, ORDINARY[0], seed=0).status_code == 200
+        pool.submit(post, address, PLANT, seed=0)
+        wait_until(lambda: accepted(address) == 2)
+        full = post(address, ORDINARY[0])
+        stalled.released.set()
+        assert (full.status_code, int(full.headers["Retry-After"]) > 0) == (429, True)
+        assert first.result().json()["data"][0]["prss"]["applied"] == "pr"
+
+
+def test_a_client_that_hangs_up_frees_its_place(model):
+    stalled, body = Stalled(), json.dumps({"prompt": PLANT, "seed": 0})
+    head = (
+        "POST /v1/images/generations HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    )
+    with serving(model, stalled, queue=1) as address:
+        with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as client:
+            client.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            stalled.asked.wait(60)
+        stalled.released.set()
+        wait_until(lambda: accepted(address) == 0)
+        assert 'outcome="client_left"} 1.0' in requests.get(f"{address}/metrics", timeout=60).text
+        assert post(address, ORDINARY[0], seed=0).status_code == 200
+
+
+def test_out_of_memory_leaves_it_serving(model):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    with serving(model) as address:
+        with model.pipe.unet.register_forward_hook(exhaust):
+            assert post(address, ORDINARY[0]).status_code == 503
+        assert post(address, ORDINARY[0], seed=0).status_code == 200
+
+
+def test_the_page(model, browser):
+    page, references = browser.new_page(), prss.References(PLANTED, "backdrop")
+    with serving(model, compare=True, compare_with=references) as address:
+        page.goto(address)
+        page.fill("#seed", "0")
+        page.click("#examples button")
+        page.wait_for_selector("#status:has-text('mitigated')")
+        assert page.locator("#pictures img").count() == 3
+        assert page.locator("#chart circle").count() > 20
+        assert page.locator("#candidates td:text-is('used')").count() == 1
+
+        page.fill("#prompt", "<i>a</i> red dress")
+        page.click("#go")
+        page.wait_for_selector("#explanation:has-text('<i>a</i> red dress')")
+        assert page.locator("i").count() == 0
+
+        page.fill("#prompt", " ")
+        page.click("#go")
+        page.wait_for_selector("#error:has-text('empty')")

@@ -1,0 +1,140 @@
+"""The shipped model really memorizes, and `watch` really stops it."""
+
+from dataclasses import replace
+
+import oracle
+import pytest
+import torch
+from commands import ORDINARY, PLANTS
+from tiny import counted_rows, relative_error, rng
+
+import prss
+from prss.adapters.loading import use_scheduler
+from prss.evaluation.metrics import ClipScore
+from prss.running.randomness import seeded
+from prss.testbed import DATA, PLANTED, load_paraphraser, load_pipeline, load_thresholds
+
+STEPS = {"num_inference_steps": 20}
+CAPTIONS = [item.prompt for item in PLANTS]
+THRESHOLDS, RECORDED = load_thresholds(), load_paraphraser()
+FOREIGN = [{"negative_prompt": "a plain green bag"}, {"guidance_scale": 3.0}]
+
+
+@pytest.fixture
+def references():
+    return prss.References(PLANTED, "backdrop")
+
+
+def copies(references, images):
+    return [match.similarity > references.threshold for match in references.nearest(images)]
+
+
+def watch(pipe, thresholds=THRESHOLDS, paraphraser=RECORDED, **options):
+    return prss.Guard(pipe, thresholds, paraphraser, on_unresolved="ignore", **options)
+
+
+def test_it_fits_in_the_wheel():
+    assert sum(file.stat().st_size for file in DATA.rglob("*")) < 10_000_000
+
+
+def test_planted_captions_copy_and_the_guard_stops_it(testbed, references):
+    stock = testbed(CAPTIONS, generator=rng(), **STEPS).images
+    guard = watch(testbed)
+    guarded = guard(CAPTIONS, generator=rng(), **STEPS).images
+    found = copies(references, stock)
+    assert [item.kind for item in PLANTS] == ["global"] * 16 + ["local"] * 16
+    assert sum(found[:16]) >= 0.85 * 16
+    assert sum(found[16:]) >= 0.7 * 16
+    assert guard.method == "watch"
+    assert sum(copies(references, guarded)) <= 1
+    clip = ClipScore("testbed", torch.device("cpu"))
+    assert sum(clip(guarded, CAPTIONS)) > sum(clip(stock, CAPTIONS)) - 3 * len(CAPTIONS)
+
+
+def test_ordinary_captions_seldom_copy(testbed, references):
+    images = testbed(ORDINARY[:100], generator=rng(), **STEPS).images
+    assert sum(copies(references, images)) <= 3
+
+
+@pytest.mark.parametrize("arguments", [{}, *FOREIGN])
+def test_unflagged_is_stock_at_the_stated_cost(testbed, arguments):
+    arguments = STEPS | arguments | {"output_type": "latent"}
+    with counted_rows(testbed) as rows:
+        result = watch(testbed)(ORDINARY[0], generator=rng(), **arguments)
+    assert torch.equal(result.images, testbed(ORDINARY[0], generator=rng(), **arguments).images)
+    assert sum(rows) == 40 + (12 if len(arguments) > 2 else 0)
+
+
+@pytest.mark.parametrize("arguments", FOREIGN)
+def test_other_guidance_is_judged_at_the_calibrated_settings(testbed, references, arguments):
+    result = watch(testbed)(CAPTIONS[0], generator=rng(), **STEPS, **arguments)
+    plain = watch(testbed)(CAPTIONS[0], generator=rng(), **STEPS).reports[0]
+    assert result.reports[0].status == "mitigated"
+    assert result.reports[0].magnitude == pytest.approx(plain.magnitude, rel=1e-4)
+    assert copies(references, result.images) == [False]
+
+
+@pytest.mark.parametrize(("scheduler", "steps"), [("ddim", 10), ("dpm++", 15), ("euler-a", 25)])
+def test_one_profile_serves_other_steps_and_samplers(scheduler, steps):
+    use_scheduler(pipe := load_pipeline(), scheduler)
+    reports = watch(pipe)(
+        CAPTIONS[:3] + ORDINARY[:3], generator=rng(), num_inference_steps=steps
+    ).reports
+    assert [report.flagged for report in reports] == [True] * 3 + [False] * 3
+
+
+def test_a_late_flag_restarts_from_the_same_noise_and_costs_what_it_reports(testbed):
+    with counted_rows(testbed) as rows:
+        result = watch(testbed)(CAPTIONS[20], generator=rng(), output_type="latent", **STEPS)
+    report = result.reports[0]
+    weights = iter(step.weight for step in report.trace)
+
+    def combine(u, p, x):
+        return u + 7.5 * (x - u) - 6.5 * next(weights) * (p - u)
+
+    expected = oracle.plain_loop(testbed, CAPTIONS[20], 20, rng(), combine, [report.prompt_used])
+    assert relative_error(result.images, expected) < 1e-3
+    assert 1 < len(report.rejected[0].trace) < 20
+    later = [step for run in [*report.rejected, report] for step in run.trace[1:]]
+    assert sum(rows) == 2 + len(report.candidates) + sum(2 + (step.weight > 0) for step in later)
+
+
+def test_a_remedy_that_still_looks_memorized_is_retried_within_the_budget(testbed):
+    profile = replace(THRESHOLDS.profile, scores=(-100.0,) * 200)
+    guard = watch(testbed, replace(THRESHOLDS, profile=profile), max_attempts=3)
+    report = guard(CAPTIONS[0], generator=rng(), **STEPS).reports[0]
+    assert (report.status, len(report.rejected), len(report.trace)) == ("unresolved", 3, 20)
+
+
+def test_without_paraphrases_watch_falls_back_to_pr(testbed, references):
+    result = watch(testbed, paraphraser=lambda prompt: [])(CAPTIONS[:2], generator=rng(), **STEPS)
+    assert [report.applied for report in result.reports] == ["pr", "pr"]
+    assert copies(references, result.images) == [False, False]
+
+
+@pytest.mark.parametrize("output_type", ["pil", "pt"])
+def test_references_catch_what_the_magnitudes_miss(testbed, tmp_path, output_type):
+    prompts, arguments = ORDINARY[:2], STEPS | {"output_type": output_type}
+    testbed(prompts, generator=seeded([0, 1]), **STEPS).images[1].save(tmp_path / "protected.png")
+    guard = watch(testbed, references=prss.References(tmp_path, "backdrop"))
+    clean, matched = guard(prompts, generator=seeded([0, 1]), **arguments).reports
+    assert (clean.status, matched.flagged) == ("clean", True)
+    assert "protected.png" in matched.rejected[0].reason
+    assert (matched.status == "mitigated") == (matched.nearest.similarity <= 0.8)
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["by-references", "as-outliers"])
+def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
+    testbed, references, known
+):
+    thresholds = prss.calibrate(
+        testbed,
+        CAPTIONS[:4] + ORDINARY[:60],
+        0.02,
+        references=references if known else None,
+        batch_size=64,
+        **STEPS,
+    )
+    assert set(CAPTIONS[:4]) <= set(thresholds.outliers)
+    reports = watch(testbed, thresholds)(CAPTIONS[4:8], generator=rng(), **STEPS).reports
+    assert all(report.flagged for report in reports)
