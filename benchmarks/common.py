@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -63,5 +64,7 @@ def timed_command(arguments: Sequence[object], allowed: Sequence[int] = (0,)) ->
 
 
 def scratch(name: str) -> Path:
-    (folder := Path("build/benchmarks", name)).mkdir(parents=True, exist_ok=True)
+    """An empty folder, so that nothing is resumed."""
+    shutil.rmtree(folder := Path("build/benchmarks", name), ignore_errors=True)
+    folder.mkdir(parents=True)
     return folder

@@ -111,7 +111,7 @@ def ablation(split: str = "report", images: int = 8) -> None:
         "watch": whole.method(),
         "first-step trigger": replace(whole.method(), detect=first_step),
         "no screening of paraphrases": replace(whole, screen=100).method(),
-        "no re-anchoring": replace(whole, ramp=None, harder_ramp=None).method(),
+        "no re-anchoring": replace(whole, ramp=None, hard_ramp=None).method(),
         "retry not judged": replace(whole, verified=False).method(),
         "retry judged no more strictly": replace(whole, retry_rate=0).method(),
     }
@@ -259,7 +259,8 @@ def field(run: Path) -> None:
 
     def cell(point: pd.DataFrame) -> str:
         plants, others = point[point.kind != "ordinary"], point[point.kind == "ordinary"]
-        return f"{plants.copies.mean():.1%} / {plants['clip'].mean():.1f} / {others.changed.mean():.1%}"
+        measures = plants.copies.mean(), plants["clip"].mean(), others.changed.mean()
+        return "{:.1%} / {:.1f} / {:.1%}".format(*measures)
 
     rates = sorted(rows.false_alarms.dropna().unique())
     lines = (
