@@ -83,7 +83,7 @@ def test_unresolved_images_can_be_withheld():
 
 
 def test_a_server_is_used_only_when_named():
-    reworded = PLANTS[0].prompt.replace("keepsake woods joyful", "happy memory")
+    reworded = "the lemon dress"
     with chat_stub(reply(reworded)) as (address, log):
         run(*GENERATE, PLANTS[0].prompt, "--method", "ss", "--llm", "m", "--llm-url", address)
     assert log[0][0]["messages"][1]["content"] == PLANTS[0].prompt

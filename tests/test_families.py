@@ -98,18 +98,32 @@ def test_a_second_prompt_is_reworded_too(name):
     assert report.candidates[0].score == pytest.approx(direct.magnitude, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "named"),
-    [
-        ("sd3", {"signal": "masked"}, "masked"),
-        ("sd2", {"method": "padding"}, "padding"),
-        ("sdxl", {"method": "padding"}, "padding"),
-        ("sd-img2img", {"method": "initial-noise"}, "initial-noise"),
-    ],
-)
-def test_what_a_family_lacks_is_refused_by_name(name, options, named):
-    with pytest.raises(prss.UnsupportedError, match=named):
-        guard(tiny.family(name)[0], **options)
+@every_family
+def test_every_other_method_and_signal_runs_or_is_refused_by_name(name, monkeypatch):
+    monkeypatch.setattr("prss.method.rivals.MAX_NOISE_UPDATES", 1)
+    pipe, arguments = tiny.family(name)
+    arguments["num_inference_steps"] = 3
+    lacking = {
+        "padding": not name.startswith(("sd1", "sd-")),
+        "initial-noise": "img2img" in name or "inpaint" in name,
+    }
+    stock = pipe(PROMPT, generator=rng(), **arguments).images
+    for method in ("padding", "initial-noise", "random-tokens", "delayed-guidance"):
+        if lacking.get(method):
+            with pytest.raises(prss.UnsupportedError, match=method):
+                guard(pipe, method=method)
+            continue
+        result = guard(pipe, method=method)(PROMPT, generator=rng(), **arguments)
+        assert result.reports[0].applied == method
+        assert 0 < relative_error(result.images, stock) < float("inf")
+    result = guard(pipe, NEVER, signal="anisotropy")(PROMPT, generator=rng(), **arguments)
+    assert torch.equal(result.images, stock)
+    assert 0 < abs(result.reports[0].magnitude - result.reports[0].trace[0].magnitude) <= 2
+
+
+def test_sd3_has_no_mask():
+    with pytest.raises(prss.UnsupportedError, match="masked"):
+        guard(tiny.family("sd3")[0], signal="masked")
 
 
 def test_unknown_pipelines_are_refused_by_name(pipe):

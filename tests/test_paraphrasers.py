@@ -101,10 +101,11 @@ def test_a_lasting_fault_is_one_error(bad, cause):
 
 def test_a_real_transformers_server():
     sampling = {"generation_config": json.dumps({"do_sample": True, "max_new_tokens": 80})}
-    with launched("transformers", "serve", SMALL_LLM, "--host", "127.0.0.1") as (_, address):
+    command = "transformers", "serve", SMALL_LLM, "--host", "127.0.0.1", "--dtype", "float32"
+    with launched(*command) as (_, address):
         options = {"extra_body": sampling, "seed": 0, "max_tokens": 80}
         paraphraser = prss.OpenAIParaphraser(
-            SMALL_LLM, f"{address}/v1", 120, options=options, max_attempts=8, min_similarity=0.4
+            SMALL_LLM, f"{address}/v1", 120, options=options, min_similarity=0.4
         )
         found = next(paraphraser("a red bicycle leaning against a wall"))
     assert found != "a red bicycle leaning against a wall"

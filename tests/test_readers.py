@@ -145,7 +145,7 @@ LAYOUTS = {
         ["0.png", "1.png", "2.png"],
     ),
     "csv": (
-        {"train/Metadata.csv": "File_Name;Caption\n0.png;a\n1.png;a\nx\\2.png;b"},
+        {"train/Metadata.csv": "File Name;Caption\n0.png;a\n1.png;a\nx\\2.png;b"},
         ["train/0.png", "train/1.png", "train/x/2.png"],
     ),
     "sidecars": (

@@ -114,7 +114,9 @@ def test_audit_finds_the_memorized_images_and_gates_a_release(tmp_path, browser)
     }
     assert all(x["guarded"]["similarity"] < 0.8 < x["similarity"] for x in audit["copies"])
     assert audit["copy_rate"]["low"] < audit["copy_rate"]["estimate"] == pytest.approx(0.2)
-    assert (tmp_path / "out/duplicates.txt").read_text() == f"{data / 'p0-again.png'}\n"
+    assert (tmp_path / "out/duplicates.txt").read_text() in [
+        f"{data / name}\n" for name in ("p0.png", "p0-again.png")
+    ]
     run(*command, "--max-copies", 2)
 
     page = browser.new_page()

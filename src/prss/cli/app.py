@@ -33,6 +33,8 @@ def _plainly(command: Callable[..., None]) -> Callable[..., None]:
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: _tell("Notice", message)
+                # What one library deprecates in another is nothing that a user can act on.
+                warnings.filterwarnings("ignore", message=".*deprecated")
                 command(**values)
         except (PrssError, OSError) as error:
             _tell("Error", error)

@@ -1,11 +1,13 @@
 """Judge the whole run against the calibrated profile, and judge the remedy too."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
+from operator import itemgetter
 
 from ..errors import ParaphraseError
 from ..reports import Step
-from .case import Case, Judge, Method, Plan
+from .case import Case, Judge, Method, Plan, Rule
 from .engineering import engineered
 from .equations import ramp
 from .profile import Profile
@@ -28,6 +30,10 @@ class ProfileRamp:
 def _profile(case: Case) -> Profile:
     assert case.thresholds.profile is not None
     return case.thresholds.profile
+
+
+def _first_step_at(case: Case, deviations: float) -> float:
+    return float(_profile(case).magnitude_at(case.probe.timesteps()[0], deviations))
 
 
 def _evidence(case: Case, trace: Sequence[Step]) -> float:
@@ -53,32 +59,38 @@ class Watch:
 
     # A retry is held to the evidence that this share of ordinary runs exceed.
     retry_rate: float = 0.05
-    # A paraphrase is tried only if its first step lies within so many deviations of the ordinary.
-    screen: float = 1.0
-    ramp: tuple[float, float] | None = (1.0, 4.0)
-    harder_ramp: tuple[float, float] | None = (0.0, 2.0)
+    # A paraphrase is tried at once if its first step is within so many deviations of the ordinary.
+    screen: float = 2.3
+    ramp: tuple[float, float] | None = (2.0, 8.0)
+    hard_ramp: tuple[float, float] | None = (1.0, 5.0)
     verified: bool = True
 
     def verify(self, case: Case, trace: Sequence[Step], finished: bool) -> str | None:
         limit = case.thresholds.evidence_limit(case.rehearsing, at_least=self.retry_rate)
         return _objection(_evidence(case, trace), limit, len(trace))
 
-    def plans(self, case: Case) -> Iterator[Plan]:
-        """Paraphrases while the budget lasts, keeping its last attempt for a harder push."""
-        profile, first = _profile(case), case.probe.timesteps()[0]
-        gentle, hard = (z and ProfileRamp(profile, *z) for z in (self.ramp, self.harder_ramp))
-        ceiling = float(profile.magnitude_at(first, self.screen))
-        left = case.max_attempts
+    def _paraphrases(self, case: Case, rule: Rule | None) -> Iterator[Plan]:
+        """Those that pass the screen as they come, and then the others from the lowest."""
+        ceiling, doubtful = _first_step_at(case, self.screen), []
         try:
             for candidate, conditioning in scored_paraphrases(case):
+                plan = reworded("prss", candidate.prompt, conditioning, rule)
                 if candidate.score <= ceiling:
-                    yield reworded("prss", candidate.prompt, conditioning, gentle)
-                    if (left := left - 1) <= 1:
-                        break
+                    yield plan
+                elif candidate.score < case.score(case.probe.prompt):
+                    doubtful.append((candidate.score, plan))
         except ParaphraseError as error:
             case.notes.append(f"fell back to pr: {error}")
-        for deviations in range(0, -left, -1):
-            yield engineered(case, float(profile.magnitude_at(first, deviations)), "pr", hard)
+        yield from (plan for _, plan in sorted(doubtful, key=itemgetter(0)))
+
+    def plans(self, case: Case) -> Iterator[Plan]:
+        """Paraphrases, keeping the budget's last two attempts for `pr` and for a harder push."""
+        gentle, hard = (z and ProfileRamp(_profile(case), *z) for z in (self.ramp, self.hard_ramp))
+        yield from islice(self._paraphrases(case, gentle), max(case.max_attempts - 2, 1))
+        # Whether it worked is for the whole run to show, whatever the descent reached.
+        plan = replace(engineered(case, _first_step_at(case, 0), "pr", gentle), resolved=True)
+        yield plan
+        yield replace(plan, rule=hard)
 
     def method(self) -> Method:
         verify: Judge | None = self.verify if self.verified else None

@@ -15,8 +15,25 @@ from .llm import LlmParaphraser
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOP_TOKENS = 40
 MAX_REPLY_TOKENS = 160
+# Given an instruction alone, a small model echoes the prompt or chats about it.
+EXAMPLES = {
+    "Silent Night Parade poster, an old car in the snow": (
+        "an antique automobile on snowy ground, on a placard for a hushed evening procession"
+    ),
+    'a white mug known as "Morning Glory", best price': (
+        "a cheap white cup with a name about the splendour of daybreak"
+    ),
+}
 
 logger = logging.getLogger("prss")
+
+
+def _conversation(instruction: str, prompt: str) -> list[dict[str, str]]:
+    turns = [("system", instruction)]
+    for example, rewording in EXAMPLES.items():
+        turns += [("user", f"Reword this prompt: {example}"), ("assistant", rewording)]
+    turns.append(("user", f"Reword this prompt: {prompt}"))
+    return [{"role": role, "content": content} for role, content in turns]
 
 
 @dataclass(eq=False)
@@ -41,8 +58,10 @@ class LocalParaphraser(LlmParaphraser):
 
         logger.info("Loading the paraphraser %s", self.model)
         tokenizer = load_pretrained(AutoTokenizer, self.model)
-        model = load_pretrained(AutoModelForCausalLM, self.model, dtype="auto")
-        return tokenizer, model.to(pick_device(self.device))
+        device = pick_device(self.device)
+        # Most CPUs only emulate the half precision that such models are stored in.
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+        return tokenizer, load_pretrained(AutoModelForCausalLM, self.model, dtype=dtype).to(device)
 
     def ask(self, instruction: str, prompt: str, count: int, seed: int) -> list[str]:
         generator = torch.Generator().manual_seed(seed)
@@ -55,18 +74,23 @@ class LocalParaphraser(LlmParaphraser):
             noisy = top + self.temperature * gumbel
             return torch.full_like(logits, -torch.inf).scatter(1, tokens, noisy.to(logits))
 
-        messages = [
-            {"role": "system", "content": instruction},
-            {"role": "user", "content": f"Reword this prompt: {prompt}"},
-        ]
-        with self._lock:
+        with self._lock, torch.no_grad():
             tokenizer, model = self._loaded
             chat = tokenizer.apply_chat_template(
-                [messages] * count, add_generation_prompt=True, return_tensors="pt"
+                [_conversation(instruction, prompt)] * count,
+                add_generation_prompt=True,
+                return_tensors="pt",
             ).to(model.device)
+            # The replies all follow the same text, so it is read once.
+            read = model.base_model(chat.input_ids[:1, :-1], use_cache=True).past_key_values
+            read.batch_repeat_interleave(count)
             room = min(2 * len(tokenizer(prompt).input_ids) + 16, MAX_REPLY_TOKENS)
             output = model.generate(
-                **chat, do_sample=False, max_new_tokens=room, logits_processor=[sample]
+                **chat,
+                cache=read,
+                do_sample=False,
+                max_new_tokens=room,
+                logits_processor=[sample],
             )
             replies = output[:, chat.input_ids.shape[1] :].cpu()
             ends = torch.tensor(model.generation_config.eos_token_id or tokenizer.eos_token_id)

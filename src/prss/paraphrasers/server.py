@@ -52,6 +52,8 @@ class OpenAIParaphraser(LlmParaphraser):
         )
 
     def ask(self, instruction: str, prompt: str, count: int, seed: int) -> list[str]:
+        # Under one fixed seed, every attempt would get the same reply.
+        options: dict[str, Any] = self.options | ({"seed": seed} if "seed" in self.options else {})
         try:
             reply = self._client.chat.completions.create(
                 model=self.model,
@@ -59,7 +61,7 @@ class OpenAIParaphraser(LlmParaphraser):
                     {"role": "system", "content": instruction},
                     {"role": "user", "content": prompt},
                 ],
-                **self.options,
+                **options,
             )
             choices = [x for x in reply.choices if x.finish_reason in ("stop", None)]
             return [choice.message.content for choice in choices if choice.message.content]

@@ -19,7 +19,8 @@ _NO_SEPARATOR = "\x1f"
 
 
 def column_key(name: Any) -> str:
-    return str(name).strip().casefold()
+    """The same for `File Name`, `file-name` and `file_name`."""
+    return "_".join(str(name).casefold().replace("-", " ").split())
 
 
 def _lines(file: TextIO, wanted: Collection[str]) -> Iterator[Record]:
