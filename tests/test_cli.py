@@ -78,7 +78,9 @@ def test_generate_never_overwrites_and_can_resume(testbed):
 
 
 def test_unresolved_images_can_be_withheld():
-    run(*GENERATE, PLANTS[0].prompt, "--method", "none", "--on-unresolved", "error", status=3)
+    command = *GENERATE, PLANTS[0].prompt, "--method", "none", "--on-unresolved", "error"
+    run(*command, status=3)
+    run(*command, "--resume", status=3)
     assert (reports()[0]["file"], list(Path().rglob("*.png"))) == (None, [])
 
 

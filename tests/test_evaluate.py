@@ -14,6 +14,8 @@ from tiny import rng
 
 import prss
 from prss.evaluation import report as report_module
+from prss.extend import Method
+from prss.method.registry import METHODS
 from prss.testbed import load_thresholds
 
 AWKWARD = ["<i>The Long Dark</i> a red bag", "$5 & $10 $\\oops blue dress"]
@@ -131,6 +133,21 @@ def test_extending_makes_only_what_is_missing(
 )
 def test_any_other_change_is_refused_by_name(inputs, finished, change, named):
     assert named in refusal(*options(inputs, finished), *change)
+
+
+def test_a_moved_dataset_and_a_failed_extension_block_nothing(
+    inputs, tmp_path, no_figures, monkeypatch
+):
+    def exhausted(case):
+        raise MemoryError
+
+    monkeypatch.setitem(METHODS, "heavy", Method(exhausted))
+    before, out = shutil.copytree(inputs, tmp_path / "before"), tmp_path / "run"
+    assert "--batch-size" in refusal(*options(before, out, "heavy", "0"), "--batch-size", 8)
+    run(*options(before, out, "ss", "1000"))
+    refusal(*options(before, out, "heavy", "0"))
+    run(*options(before.rename(tmp_path / "after"), out, "prss", "1000"))
+    assert set(results(out).method) == {"none", "ss", "prss"}
 
 
 def test_a_missing_list_stops_the_run(inputs, tmp_path):

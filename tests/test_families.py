@@ -8,6 +8,8 @@ import torch
 from tiny import ALWAYS, NEVER, PROMPT, counted_rows, guard, relative_error, rng
 
 import prss
+from prss.extend import Method
+from prss.method.registry import METHODS
 
 every_family = pytest.mark.parametrize("name", tiny.FAMILIES)
 CANDIDATES = [tiny.OTHER, "a", "oil", "dusk at a coast", "zzzz zzzz zzzz zzzz zzzz zzzz zzzz"]
@@ -86,6 +88,33 @@ def test_watch_calibrates_and_flags_its_rarest_run(name):
         assert torch.equal(result.images, stock) == (result.reports[0].applied == "none")
         seen.add(result.reports[0].flagged)
     assert (guarded.method, seen) == ("watch", {True, False})
+
+
+@pytest.mark.parametrize("name", ["sd1", "sdxl"])
+def test_watch_rehearses_embeddings_of_several_windows(name):
+    pipe, arguments = tiny.family(name)
+    guarded = guard(pipe, prss.calibrate(pipe, ORDINARY, 0.1, **arguments))
+    encoded = pipe.encode_prompt(
+        PROMPT, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=True
+    )
+    long = encoded[0].repeat(1, 2, 1)
+    arguments |= {"prompt_embeds": long, "negative_prompt_embeds": long}
+    if name == "sdxl":
+        arguments |= dict.fromkeys(
+            ["pooled_prompt_embeds", "negative_pooled_prompt_embeds"], encoded[2]
+        )
+    result = guarded(generator=rng(), **arguments)
+    assert result.reports[0].magnitude > 0.01
+    assert result.images.isfinite().all()
+
+
+def test_a_run_that_leaves_its_end_to_a_refiner(monkeypatch):
+    pipe, arguments = tiny.family("sdxl")
+    seen = []
+    monkeypatch.setitem(METHODS, "peek", Method(lambda x: seen.extend(x.probe.timesteps()) or ()))
+    (report,) = guard(pipe, method="peek")(PROMPT, denoising_end=0.6, **arguments).reports
+    assert seen == [step.timestep for step in report.trace]
+    assert len(seen) < arguments["num_inference_steps"]
 
 
 @pytest.mark.parametrize("name", ["sdxl", "sd3"])

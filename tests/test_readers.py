@@ -33,14 +33,13 @@ texts = st.text(st.sampled_from(list("ab ,;\t|\"'\n\r=é猫\u2028")), min_size=1
     st.lists(texts, min_size=1, max_size=6),
     st.sampled_from(",;\t"),
     st.sampled_from(["prompt", "Caption", "TEXT"]),
-    st.sampled_from(["", "Our prompts\r\n\r\n", "Prompts\n", "sep=;\n"]),
+    st.sampled_from(["", "Our prompts\r\n\r\n", "Prompts\n", "sep=;\n", "Prompts,,\n,,\n"]),
     st.sampled_from(["utf-8", "utf-8-sig"]),
     st.sampled_from([["id"], []]),
 )
 def test_a_table_gives_back_what_was_typed(
     tmp_path_factory, prompts, separator, name, title, encoding, other
 ):
-    title = title if other or title != "Prompts\n" else ""
     writer = csv.writer(content := io.StringIO(), delimiter=separator)
     writer.writerow([*other, name])
     for prompt in prompts:
@@ -71,6 +70,21 @@ def test_text_has_one_prompt_a_line(tmp_path):
     assert read_prompts(path) == ['"a", b ', "007\u2028x"]
 
 
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ("Captions, March 2026\nid,prompt\n1,a cat", ["a cat"]),
+        ("Prompt\nid,prompt\n1,a cat", ["a cat"]),
+        ("prompt\na sign, text, neon\na, b, c", ["a sign, text, neon", "a, b, c"]),
+        ("\tcaption\n0\ta cat", ["a cat"]),
+        ('id\ttext\n1\t"Starry Night" poster\n2\t"Yes"', ['"Starry Night" poster', '"Yes"']),
+    ],
+)
+def test_titles_prompts_and_headers_are_told_apart(tmp_path, content, prompts):
+    (path := tmp_path / "a.csv").write_text(content)
+    assert read_prompts(path) == prompts
+
+
 def test_a_column_can_be_named(tmp_path):
     (path := tmp_path / "a.csv").write_text("prompt,Idea\nno,yes\n")
     assert read_prompts(path, "idea") == ["yes"]
@@ -87,6 +101,7 @@ def test_a_column_can_be_named(tmp_path):
         ("a.txt", b"\n\n", "no prompts"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt"', "line 2"),
         ("a.jsonl", b'{"prompt": 7}', "must be a string"),
+        ("a.jsonl", b'"a"\n"a cut \\ud83d"', "line 2.*emoji"),
         ("a.parquet", b"junk", "Can't read"),
         ("a.xlsx", b"junk", r"\.csv"),
     ],

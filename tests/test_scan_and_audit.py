@@ -103,23 +103,24 @@ def test_audit_finds_the_memorized_images_and_gates_a_release(tmp_path, browser)
         "--images",
         2,
         "--out",
-        tmp_path / "out",
+        data / "out",
     )
 
     run(*command, status=4)
-    audit = json.loads((tmp_path / "out/audit.json").read_text())
+    audit = json.loads((data / "out/audit.json").read_text())
     assert {x["prompt"]: x["repeats"] for x in audit["copies"]} == {
         PLANTS[0].prompt: 2,
         PLANTS[20].prompt: 1,
     }
     assert all(x["guarded"]["similarity"] < 0.8 < x["similarity"] for x in audit["copies"])
     assert audit["copy_rate"]["low"] < audit["copy_rate"]["estimate"] == pytest.approx(0.2)
-    assert (tmp_path / "out/duplicates.txt").read_text() in [
+    assert (data / "out/duplicates.txt").read_text() in [
         f"{data / name}\n" for name in ("p0.png", "p0-again.png")
     ]
-    run(*command, "--max-copies", 2)
+    run(*command, "--max-copies", 2, "--batch-size", 1)
+    assert "paraphrases" in refusal(*command, "--keep", "lemon")
 
     page = browser.new_page()
-    page.goto((tmp_path / "out/report.html").as_uri())
+    page.goto((data / "out/report.html").as_uri())
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 7
     assert "<b>7.png" in page.text_content("body")

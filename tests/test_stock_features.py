@@ -253,3 +253,11 @@ def test_clean_calls_go_on_while_one_waits_for_its_paraphraser(pipe):
         assert_stock_when_unflagged(pipe)
         answered.set()
     assert torch.equal(future.result().images, flagged(pipe))
+
+
+@both_ways
+def test_gradient_methods_work_under_inference_mode(pipe, signal):
+    guarded = guard(pipe, method="pr", signal=signal)
+    with torch.inference_mode():
+        inside = guarded(PROMPT, generator=rng(), **SHORT).images
+    assert relative_error(inside, guarded(PROMPT, generator=rng(), **SHORT).images) < 1e-5

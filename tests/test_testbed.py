@@ -123,6 +123,15 @@ def test_references_catch_what_the_magnitudes_miss(testbed, tmp_path, output_typ
     assert (matched.status == "mitigated") == (matched.nearest.similarity <= 0.8)
 
 
+@pytest.mark.parametrize("method", ["prss", "pe"])
+def test_a_match_under_the_flag_gets_a_real_retry(testbed, references, method):
+    lenient, rewordings = prss.Thresholds(1000, 1000, 1001), [CAPTIONS[0], ORDINARY[0]]
+    guard = watch(testbed, lenient, lambda _: rewordings, method=method, references=references)
+    (report,) = guard(CAPTIONS[0], generator=rng(), **STEPS).reports
+    assert report.trace[0].magnitude != pytest.approx(report.magnitude, rel=0.01)
+    assert report.status == "mitigated" or method == "pe"
+
+
 @pytest.mark.parametrize("known", [True, False], ids=["by-references", "as-outliers"])
 def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
     testbed, references, known

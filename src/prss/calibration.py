@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .adapters.call import Call, check_needs, check_prompt, scheduler_settings, silent
+from .adapters.call import Call, check_needs, scheduler_settings, silent
 from .conditions import Conditions
 from .errors import InputError, ThresholdsError
 from .files import digest, read_document, write_document
@@ -18,7 +18,7 @@ from .method.equations import conformal_limit, fewest_scores
 from .method.profile import Profile, fit_profile, rehearsal_steps, robust_spread
 from .method.registry import signal_named
 from .progress import batched, track
-from .readers.prompts import read_prompts
+from .readers.prompts import check_prompt, read_prompts
 from .running.randomness import seed_for, seeded
 from .running.runner import Runner
 from .signal_traces import survey_signals

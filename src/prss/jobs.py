@@ -54,14 +54,17 @@ class Job:
         path = self.folder / "settings.json"
         return read_document(path, self.kind, FORMAT_VERSION) if path.exists() else {}
 
-    def pin(self, **settings: Any) -> None:
-        """Record settings on first sight, and from then on refuse any change to them."""
+    def has_begun(self, stage: str) -> bool:
+        return any(self.folder.glob(f"{stage}/{'[0-9]' * 6}.json"))
+
+    def pin(self, stage: str = "*", /, **settings: Any) -> None:
+        """Record settings, and refuse any change once a batch of `stage`, or of any, is stored."""
         self.check_folder()
         settings = json.loads(json.dumps(settings, default=str))
         with self.lock("settings"):
             stored = self.settings()
             earlier = {name: stored.get(name, value) for name, value in settings.items()}
-            if changes := list(_differences(earlier, settings)):
+            if (changes := list(_differences(earlier, settings))) and self.has_begun(stage):
                 raise InputError(
                     f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
                     "Restore them, or give another --out."

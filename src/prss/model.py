@@ -1,12 +1,9 @@
 """A model as the commands name it, with the settings that they generate under."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
-
-import torch
 
 from . import testbed
 from .adapters.call import Call, scheduler_settings
@@ -32,8 +29,6 @@ class Model:
     def __post_init__(self) -> None:
         check_names(self.name, self.scheduler, self.loras)
         self.device = pick_device(self.device_name)
-        if self.device.type != "cpu" and self.device_name is None and "LOCAL_RANK" in os.environ:
-            self.device = torch.device(self.device.type, int(os.environ["LOCAL_RANK"]))
         self.dtype = pick_dtype(self.device, self.dtype_name)
 
     @property

@@ -30,8 +30,12 @@ def load_pretrained(loader: Any, name: str, **options: Any) -> Any:
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """By default the accelerator: under `accelerate launch`, this process's own."""
     if name is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        found = torch.accelerator.current_accelerator(check_available=True)
+        if found and "LOCAL_RANK" in os.environ:
+            return torch.device(found.type, int(os.environ["LOCAL_RANK"]))
+        return found or torch.device("cpu")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

@@ -15,8 +15,9 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ..conditions import Conditions
-from ..errors import InputError, UnsupportedError
+from ..errors import UnsupportedError
 from ..method.probe import Conditioning
+from ..readers.prompts import check_prompt
 from .batch import Batch
 from .families import SD, identify
 from .identity import active_loras, weight_sample
@@ -66,13 +67,6 @@ def silent(pipe: Any) -> Any:
         _progress_bar_config={"disable": True}, maybe_free_model_hooks=pipe.maybe_free_model_hooks
     )
     return quiet
-
-
-def check_prompt(prompt: Any) -> None:
-    if not isinstance(prompt, str):
-        raise InputError(f"A prompt must be a string, not {prompt!r}.")
-    if not prompt.strip():
-        raise InputError("The prompt is empty.")
 
 
 class Call:
@@ -151,7 +145,15 @@ class Call:
         arguments["guidance_scale"] = scale
         if "guidance_rescale" in self._signature.parameters:
             arguments["guidance_rescale"] = rescale
-        return Call(self.pipe, **arguments)
+        if (embeds := arguments.get("prompt_embeds")) is not None:
+            # Stock can't encode an empty prompt that is as long as several windows.
+            arguments["negative_prompt_embeds"] = self.empty.tokens.expand_as(embeds)
+            if self.empty.pooled is not None:
+                pooled = self.empty.pooled.expand(len(embeds), -1)
+                arguments["negative_pooled_prompt_embeds"] = pooled
+        call = Call(self.pipe, **arguments)
+        call._negatives = []
+        return call
 
     @property
     def device(self) -> torch.device:

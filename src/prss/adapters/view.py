@@ -49,14 +49,14 @@ def run_stock(
     view = copy.copy(pipe)
     denoiser, controlnet = getattr(pipe, family.denoiser), getattr(pipe, "controlnet", None)
     control_arguments: dict[str, Any] = {}
-    calls = 0
+    calls = start = 0
 
     def defer_controlnet(sample: Tensor, timestep: Tensor, **kwargs: Any) -> Any:
         control_arguments.update(kwargs, sample=sample, timestep=timestep)
         return [], torch.zeros(0)
 
     def intercept(*args: Any, **kwargs: Any) -> tuple[Tensor]:
-        nonlocal calls
+        nonlocal calls, start
         calls += 1
         kwargs.update(zip(family.positional, args, strict=False))
         # A callback may turn guidance off once the run is under way.
@@ -66,7 +66,11 @@ def run_stock(
                 f"The denoiser got {rows} rows for {images} images, which is not plain "
                 "classifier-free guidance, so the run can't be guarded."
             )
-        schedule = view.scheduler.timesteps[-view.num_timesteps :]
+        if calls == 1:
+            start = len(view.scheduler.timesteps) - view.num_timesteps
+            if arguments.get("denoising_end"):
+                start = int((view.scheduler.timesteps > kwargs["timestep"]).sum())
+        schedule = view.scheduler.timesteps[start : start + view.num_timesteps]
         control = dict(control_arguments)
         scale = view.guidance_scale
         batch = Batch(family, denoiser, kwargs, controlnet, control, schedule, scale, images)

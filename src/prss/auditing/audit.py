@@ -51,7 +51,10 @@ class Audit:
     def _stage(
         self, name: str, items: Sequence[T], work: Callable[[list[T]], list[Line]]
     ) -> list[Line]:
-        batches = list(batched(items, self.batch_size))
+        # A stage keeps the size that it began with, so a later one may be given a smaller one.
+        if not self.job.has_begun(name):
+            self.job.pin(name, **{f"{name}_batch_size": self.batch_size})
+        batches = list(batched(items, self.job.settings()[f"{name}_batch_size"]))
         self.job.run(
             name, lambda: batches, len(batches), once(lambda batch: {"lines": work(batch)})
         )
@@ -64,9 +67,7 @@ class Audit:
             captions_digest=digest(captions),
             images_digest=self.references.identity,
             method=self.guard.method,
-            **{
-                name: getattr(self, name) for name in ("suspects", "images", "sample", "batch_size")
-            },
+            **{name: getattr(self, name) for name in ("suspects", "images", "sample")},
         )
         duplicates = self._find_duplicates()
         scanned = dict(

@@ -52,6 +52,9 @@ def audit(
 
     (job := Job(out, "audit")).check_folder()
     training = read_dataset(dataset.resolve(), references and references.resolve(), column)
+    # An audit's own pictures are no training images, even where its folder lies among them.
+    audits = {out.resolve(), *(path.parent for path in dataset.resolve().glob("*/audit.json"))}
+    training.uncaptioned[:] = [x for x in training.uncaptioned if audits.isdisjoint(x.parents)]
     model, thresholds = options.build(), options.loaded_thresholds
     paraphraser, _ = words.build(options)
     descriptor, pipe = copies.build(model), model.pipe
@@ -65,9 +68,10 @@ def audit(
             thresholds = calibrate(
                 pipe, prompts, references=known, checkpoint=out / "calibrating", **settings
             )
-            if not job.settings():
+            if not job.has_begun("*"):
                 thresholds.save(out / "thresholds.json")
 
+    job.pin("guarding", paraphrases=paraphraser.settings())
     scanner = Scanner(model, thresholds, "magnitude", noises, scan_steps, options.seed)
     guard = Guard(pipe, thresholds, paraphraser, on_unresolved="ignore")
     run = Audit(job, model, training, known, scanner, guard, suspects, images, sample, batch_size)

@@ -11,7 +11,7 @@ import typer
 
 from ..errors import InputError
 from ..files import digest, unused_path
-from ..readers.prompts import read_prompts
+from ..readers.prompts import check_prompt, read_prompts
 from .options import (
     BatchSize,
     Column,
@@ -41,8 +41,7 @@ def _prompts(prompt: str | None, file: Path | None, column: str | None) -> list[
         raise InputError("Give either a prompt or --prompts FILE.")
     if prompt is None:
         return read_prompts(Path(str(file)), column)
-    if not prompt.strip():
-        raise InputError("The prompt is empty.")
+    check_prompt(prompt)
     if prompt.lower().endswith(_PROMPT_FILES) and len(prompt) < 250 and Path(prompt).is_file():
         return read_prompts(Path(prompt), column)
     return [prompt]
@@ -97,7 +96,11 @@ def generate(
         :16
     ]
     done = (
-        {(x["prompt"], x["seed"]) for x in _reported(out) if x["settings"] == settings}
+        {
+            (x["prompt"], x["seed"])
+            for x in _reported(out)
+            if x["settings"] == settings and x["file"]
+        }
         if resume
         else set()
     )

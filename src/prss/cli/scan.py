@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
+from .. import testbed
 from ..errors import InputError
 from ..files import replacing
 from ..readers.prompts import PromptRow, read_prompt_rows
@@ -62,9 +63,11 @@ def scan(
     if out.exists() and is_first_process():
         raise InputError(f"{out} exists. Give another --out.")
     count, content = _count_and_digest(file, column)
-    scanner = Scanner(
-        options.build(), options.loaded_thresholds, signal, noises, scan_steps, options.seed
-    )
+    thresholds = options.loaded_thresholds
+    if not options.thresholds and (options.steps not in (None, testbed.STEPS) or options.scheduler):
+        # The testbed's own thresholds were not asked for, and would be refused.
+        thresholds = None
+    scanner = Scanner(options.build(), thresholds, signal, noises, scan_steps, options.seed)
     job.pin(**scanner.settings(), prompts_digest=content, explain=explain, batch_size=batch_size)
 
     def score(rows: list[PromptRow]) -> dict[str, Any]:

@@ -93,6 +93,7 @@ class Experiment:
             freezing.check_supplied(self.paraphraser, prompts)
 
         settings, references = self._load_and_check(points)
+        job.pin("generating", batch_size=self.batch_size)
         job.pin(**settings)
         frozen = (
             freezing.freeze(job, self.paraphraser, self.paraphraser_name, prompts)
@@ -101,8 +102,6 @@ class Experiment:
         )
         # A local language model is no longer needed, and the sweep may want its memory.
         self.paraphraser = frozen or self.paraphraser
-        content = {"points": [asdict(point) for point in points]}
-        write_document(folder / "points.json", "points", FORMAT_VERSION, content, indent=1)
 
         evaluator = Evaluator(
             self.model, points, self.thresholds, frozen, references, self.clip, folder
@@ -112,6 +111,9 @@ class Experiment:
             "generating", lambda: batched(self.samples(), self.batch_size), total, evaluator.extend
         )
         if is_first_process():
+            # Only now, so that a point which fails doesn't block later runs.
+            content = {"points": [asdict(point) for point in points]}
+            write_document(folder / "points.json", "points", FORMAT_VERSION, content, indent=1)
             about = job.settings() | {
                 "libraries": {name: version(name) for name in LIBRARIES},
                 "hardware": hardware(self.model.device),
@@ -160,7 +162,6 @@ class Experiment:
             "images": self.images,
             "ordinary_images": self.ordinary_images,
             "seed": self.seed,
-            "batch_size": self.batch_size,
             "save_images": self.save_images,
         }
         return settings, references
@@ -179,7 +180,10 @@ class Experiment:
                 shown[row["kind"]] += 1
                 entry = {"item": row["item"], "reference": None, "mask": None}
                 if "reference" in row:
-                    (reference := read_image(Path(row["reference"]))).thumbnail((THUMBNAIL,) * 2)
+                    # By name, since the dataset may have moved since the row was made.
+                    paths = {path.name: path for path in self.items[row["item"]].images}
+                    reference = read_image(paths[Path(row["reference"]).name])
+                    reference.thumbnail((THUMBNAIL,) * 2)
                     entry["reference"] = save_picture(job.folder, reference)
                 if mask:
                     weights = torch.tensor(mask)[0, 0]

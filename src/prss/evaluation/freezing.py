@@ -38,9 +38,9 @@ def freeze(
         job.run("paraphrasing", lambda: prompts, len(prompts), once(write))
         written = job.results("paraphrasing", len(prompts))
         lists = {prompt: one["paraphrases"] for prompt, one in zip(prompts, written, strict=True)}
-    if "paraphraser" not in job.settings():
+    if "paraphraser" not in job.settings() or not job.has_begun("generating"):
         unworded = sum(texts == [prompt] for prompt, texts in lists.items())
-        job.pin(paraphraser={"name": name, "prompts_without_paraphrase": unworded})
+        job.pin("generating", paraphraser={"name": name, "prompts_without_paraphrase": unworded})
     frozen = FixedParaphraser(lists)
     frozen.save(job.folder / FILE_NAME)
     return frozen

@@ -22,7 +22,9 @@ def engineered(case: Case, target: float, applied: str, rule: Rule | None) -> Pl
     points = descend(prompt.tokens, signal, LEARNING_RATE, MAX_UPDATES, frozen=1)
     conditionings = ((replace(prompt, tokens=tokens), loss) for tokens, loss in points)
     visited = case.probe.shared.setdefault(("engineered", case.signal), [])
-    updates, conditioning, score = until(conditionings, target, visited, MAX_UPDATES)
+    # A later step or a reference image can flag a prompt that is under the target already.
+    goal = target if (start := case.score(prompt)) > target else start / 2
+    updates, conditioning, score = until(conditionings, goal, visited, MAX_UPDATES)
     case.notes.append(f"{updates} updates of the prompt's embedding left the signal at {score:.3g}")
     return Plan(
         applied,

@@ -25,23 +25,24 @@ def reworded(
 
 
 def _search(case: Case, applied: str, rule: Rule | None) -> Iterator[Plan]:
-    lowest = case.score(case.probe.prompt)
+    """The first that passes, or else the lowest. Only a match with a reference asks for more."""
+    lowest, passed = case.score(case.probe.prompt), False
     best = Plan(applied, rule=rule, resolved=False)
     try:
         for candidate, conditioning in scored_paraphrases(case):
-            passes = candidate.score <= case.thresholds.flag
-            if passes or candidate.score < lowest:
+            if candidate.score <= case.thresholds.flag:
+                passed = True
+                yield reworded(applied, candidate.prompt, conditioning, rule)
+            elif candidate.score < lowest:
                 lowest = candidate.score
-                best = reworded(applied, candidate.prompt, conditioning, rule, resolved=passes)
-            if passes:
-                break
+                best = reworded(applied, candidate.prompt, conditioning, rule, resolved=False)
     except ParaphraseError as error:
         case.notes.append(f"fell back to pr: {error}")
         yield from pr(case)
         return
-    if not best.resolved:
+    if not passed:
         case.notes.append(f"no paraphrase got under the flag; the lowest signal was {lowest:.3g}")
-    yield best
+        yield best
 
 
 def ss(case: Case) -> Iterator[Plan]:

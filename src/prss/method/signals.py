@@ -19,7 +19,8 @@ def masked(probe: Probe, conditioning: Conditioning) -> Tensor:
     """m' (Chen et al., ICLR 2025). The user's prompt's mask also scores its substitutes."""
     assert probe.mask is not None
     p, u = probe.predict(conditioning), probe.predict(probe.empty)
-    return equations.masked_magnitude(p, u, probe.mask)
+    # A mask made under inference_mode can't take part in a gradient, but its clone can.
+    return equations.masked_magnitude(p, u, probe.mask.clone())
 
 
 def anisotropy(probe: Probe, conditioning: Conditioning) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..files import replacing
+from ..files import digest, replacing
 from ..readers.prompts import read_prompt_rows
 from . import cleaning
 
@@ -26,6 +26,10 @@ class FixedParaphraser:
     def __call__(self, prompt: str) -> list[str]:
         marked = cleaning.marked_in(prompt, self.keep)
         return [cleaning.restore(text, marked) for text in self.lists.get(prompt, [])]
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that decides the paraphrases."""
+        return {"digest": digest([self.lists, self.keep])}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], keep: Sequence[str] = ()) -> "FixedParaphraser":

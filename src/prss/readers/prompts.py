@@ -1,5 +1,6 @@
 """Prompts exactly as they were typed: odd characters can be part of what triggers a copy."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from .tables import column_key, read_records
 
 PROMPT_COLUMNS = ("prompt", "caption", "text", "prompts", "captions")
 MAX_PROMPT_CHARACTERS = 100_000
+# A NUL is the mark of UTF-16. No tokenizer takes half of a surrogate pair, such as a cut emoji.
+_BROKEN_TEXT = re.compile("[\\0\\ud800-\\udfff]")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,15 @@ class PromptRow:
     def first_of(self, names: Sequence[str]) -> Any:
         values = (self.fields.get(name) for name in names)
         return next((value for value in values if value not in (None, "")), None)
+
+
+def check_prompt(prompt: Any) -> None:
+    if not isinstance(prompt, str):
+        raise InputError(f"A prompt must be a string, not {prompt!r}.")
+    if not prompt.strip():
+        raise InputError("The prompt is empty.")
+    if _BROKEN_TEXT.search(prompt):
+        raise InputError(f"The prompt {prompt[:60]!r} is not UTF-8 text.")
 
 
 def read_prompt_rows(path: Path, column: str | None = None) -> Iterator[PromptRow]:
@@ -45,8 +57,8 @@ def read_prompt_rows(path: Path, column: str | None = None) -> Iterator[PromptRo
             raise InputError(f"{place} has {str(prompt)[:60]} where a prompt must be a string.")
         if len(prompt) > MAX_PROMPT_CHARACTERS:
             raise InputError(f"{place} has a prompt of over {MAX_PROMPT_CHARACTERS:,} characters.")
-        if "\0" in prompt:
-            raise InputError(f"{place} is not UTF-8 text. Save the file as UTF-8.")
+        if _BROKEN_TEXT.search(prompt):
+            raise InputError(f"{place} is not UTF-8 text, or has half of an emoji.")
         if prompt.strip():
             found = True
             yield PromptRow(prompt, fields, place)

@@ -2,10 +2,11 @@
 
 import csv
 import json
+from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from ..errors import InputError, first_line
 
@@ -53,40 +54,69 @@ def _json(file: TextIO, wanted: Collection[str]) -> Iterator[Record]:
         yield f"item {number}", item
 
 
-def _find_header(file: TextIO, wanted: Collection[str]) -> tuple[int, str]:
-    """The header's line and separator: the first line that names a wanted column.
+class _Header(NamedTuple):
+    """A line that names a wanted column. `filled` counts its cells that aren't blank."""
 
-    A title can be such a name on its own, so a wider header just below it wins.
-    """
-    lines = list(islice(file, MAX_TITLE_ROWS))
-    alone: tuple[int, str] | None = None
+    line: int
+    separator: str
+    filled: int
+    plural: bool
+    spaced: bool
+
+
+def _possible_headers(lines: list[str], wanted: Collection[str]) -> Iterator[_Header]:
     for number, line in enumerate(lines):
-        for separator in _NO_SEPARATOR + _SEPARATORS:
+        for separator in [*(each for each in _SEPARATORS if each in line), _NO_SEPARATOR]:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if any(column_key(cell) in wanted for cell in cells):
-                if len(cells) > 1:
-                    return number, separator
-                alone = alone or (number, _NO_SEPARATOR)
-        if alone and number > alone[0] and line.strip():
-            break
-    if alone:
-        return alone
-    start = next((line.strip()[:100] for line in lines if line.strip()), "")
-    raise ValueError(
-        f"it has no header with a column named {' or '.join(wanted)} (it starts {start!r}). "
-        "Name the column with --column, or save bare prompts as .txt"
-    )
+            if names := [key for key in map(column_key, cells) if key in wanted]:
+                filled = sum(bool(cell.strip()) for cell in cells)
+                plural = all(name[:-1] in wanted for name in names)
+                yield _Header(number, separator, filled, plural, f"{separator} " in line)
+                break
+
+
+def _find_header(file: TextIO, wanted: Collection[str]) -> _Header:
+    """The first line that names a wanted column, unless it is a title such as "Prompts"."""
+    lines = list(islice(file, MAX_TITLE_ROWS))
+    if not (found := list(islice(_possible_headers(lines, wanted), 2))):
+        start = next((line.strip()[:100] for line in lines if line.strip()), "")
+        raise ValueError(
+            f"it has no header with a column named {' or '.join(wanted)} (it starts {start!r}). "
+            "Name the column with --column, or save bare prompts as .txt"
+        )
+    first, second = found[0], found[-1]
+    adjacent = not "".join(lines[first.line + 1 : second.line]).strip(_SEPARATORS + " \r\n")
+    # "a sign, text, neon" is a prompt, although it names a column.
+    tabular = second.filled > 1 and not second.spaced
+    if first.plural and not second.plural:
+        return second if adjacent or tabular else first
+    return second if first.filled == 1 and adjacent and tabular else first
+
+
+def _is_plain_tsv(lines: Iterator[str]) -> bool:
+    """Many programs write tabs with no quoting at all, which a misplaced quote gives away."""
+    try:
+        deque(csv.reader(lines, delimiter="\t", strict=True), maxlen=0)
+    except csv.Error:
+        return True
+    return False
 
 
 def _delimited(file: TextIO, wanted: Collection[str]) -> Iterator[Record]:
-    skipped, separator = _find_header(file, wanted)
+    skipped, separator, _, _, spaced = _find_header(file, wanted)
+    file.seek(0)
+    unquoted = separator == "\t" and _is_plain_tsv(islice(file, skipped, None))
     file.seek(0)
     lines = islice(file, skipped, None)
-    header = next(lines)
-    names = next(csv.reader([header], delimiter=separator, skipinitialspace=True))
+    names = next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))
     # "a, b" in the header means that the space is layout, and no part of the cells below.
-    spaced = f"{separator} " in header
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    rows = csv.reader(
+        lines,
+        delimiter=separator,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     start = skipped + 2
     try:
         for cells in rows:
