@@ -12,6 +12,9 @@ from . import pictures
 from .corpus import Corpus
 from .fitting import fit
 
+# A good VAE reaches 0.04. At 0.09 not even a perfect copy is recognised as one.
+MAX_ERROR = 0.06
+
 
 @torch.no_grad()
 def encode(vae: AutoencoderKL, images: Tensor) -> Tensor:
@@ -30,6 +33,9 @@ def train_vae(corpus: Corpus, steps: int, seed: int, work: Path) -> AutoencoderK
         scaling_factor=1.0,
         mid_block_add_attention=False,
     ).to(memory_format=torch.channels_last)
+    # At the usual initial variance, noise drowns a channel before it has learnt anything, and the
+    # VAE may never recover one axis of colour.
+    torch.nn.init.constant_(vae.quant_conv.bias[4:], -8)
 
     def loss_of(rng: random.Random) -> Tensor:
         images = corpus.images[rng.sample(range(len(corpus.images)), 24)]
@@ -39,5 +45,12 @@ def train_vae(corpus: Corpus, steps: int, seed: int, work: Path) -> AutoencoderK
         return loss
 
     fit(vae, loss_of, steps=steps, lr=3e-3, seed=seed, checkpoint=work / "vae.pt")
+    with torch.no_grad():
+        sample = corpus.images[:256]
+        error = l1_loss(vae.decode(encode(vae, sample)).sample, sample).item()
+    if error > MAX_ERROR:
+        raise SystemExit(
+            f"The VAE's error is {error:.3f}. Give more --vae-steps or another --seed."
+        )
     vae.register_to_config(scaling_factor=1 / encode(vae, corpus.images[:2000]).std().item())
     return vae
