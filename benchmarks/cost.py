@@ -2,16 +2,19 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice, product
+from operator import attrgetter
+from statistics import median
 from typing import Any
 
 import psutil
 import torch
 import typer
-from common import PLANTS, counted_rows, table
+from common import PLANTS, table
 from diffusers import AutoencoderKL, StableDiffusionPipeline, UNet2DConditionModel
 from transformers import CLIPTextConfig, CLIPTextModel
 
@@ -115,34 +118,45 @@ def peak_bytes(device: torch.device) -> Iterator[list[int]]:
 
 
 @dataclass
-class Timing:
-    first_step: float
-    later_steps: list[float]
-    outside_denoiser: float
-    rows: int
-    peak: int
+class StepTime:
+    """One step's time, and the rows and time of each denoiser call in it."""
+
+    seconds: float
+    calls: list[tuple[int, float]]
+
+    @property
+    def outside_denoiser(self) -> float:
+        return self.seconds - sum(seconds for _, seconds in self.calls)
 
 
-def timed(pipe: Any, contender: Callable[..., None], steps: int) -> Timing:
-    marks: list[float] = []
-    inside: list[float] = []
+def timed(pipe: Any, contender: Callable[..., None], steps: int) -> tuple[list[StepTime], int]:
+    """The steps, of which the first includes all preparation, and the peak memory."""
+    done: list[StepTime] = []
+    calls: list[tuple[int, float]] = []
+    since: dict[str, float] = {}
 
-    def now() -> float:
+    def lap(name: str) -> float:
         if pipe.device.type == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter()
+        before, since[name] = since.get(name, 0), time.perf_counter()
+        return since[name] - before
+
+    def step_done(*_: Any) -> dict[str, Any]:
+        done.append(StepTime(lap("step"), calls.copy()))
+        calls.clear()
+        return {}
+
+    def before_call(*_: Any) -> None:
+        lap("call")
 
     with (
-        counted_rows(pipe) as rows,
-        pipe.unet.register_forward_pre_hook(lambda *_: inside.append(-time.perf_counter())),
-        pipe.unet.register_forward_hook(lambda *_: inside.append(time.perf_counter())),
+        pipe.unet.register_forward_pre_hook(before_call),
+        pipe.unet.register_forward_hook(lambda *x: calls.append((len(x[2][0]), lap("call")))),
         peak_bytes(pipe.device) as peak,
     ):
-        started = now()
-        contender(steps, lambda *_: marks.append(now()) or {})
-        total = now() - started
-    later = [after - before for before, after in pairwise(marks)]
-    return Timing(total - sum(later), later, total - sum(inside), sum(rows), peak[0])
+        lap("step")
+        contender(steps, step_done)
+    return done, peak[0]
 
 
 @app.command()
@@ -153,37 +167,51 @@ def guard(
     device: str | None = None,
     dtype: str | None = None,
 ) -> None:
-    """Each contender in turn, round after round. The quickest of each kind of step counts."""
+    """Each contender in turn, round after round.
+
+    A denoiser call of so many rows is the same work for every contender, so the pooled ratio gives
+    each such call the median time of all of them. That takes out most of the machine's noise.
+    """
     torch.manual_seed(0)
     pipe = testbed.load_pipeline() if model == testbed.NAME else sd14_with_random_weights()
     pipe.to(where := pick_device(device), pick_dtype(where, dtype))
     runs = contenders(pipe)
     runs["stock"](1, lambda *_: {})
-    timings: dict[str, list[Timing]] = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, contender in runs.items():
-            timings[name].append(timed(pipe, contender, steps))
+    timings: dict[str, list[list[StepTime]]] = defaultdict(list)
+    peaks: dict[str, int] = defaultdict(int)
+    by_rows: dict[int, list[float]] = defaultdict(list)
+    for _, (name, contender) in product(range(rounds), runs.items()):
+        run, peak = timed(pipe, contender, steps)
+        timings[name].append(run)
+        peaks[name] = max(peaks[name], peak)
+        for rows, seconds in (call for step in run for call in step.calls):
+            by_rows[rows].append(seconds)
+    usual = {rows: median(times) for rows, times in by_rows.items()}
 
-    def seconds(own: list[Timing]) -> float:
-        later = min(step for timing in own for step in timing.later_steps)
-        return min(timing.first_step for timing in own) + (FULL_RUN - 1) * later
+    def projected(name: str, measure: Callable[[StepTime], float]) -> float:
+        later = median(measure(step) for run in timings[name] for step in run[1:])
+        return median(measure(run[0]) for run in timings[name]) + (FULL_RUN - 1) * later
 
-    def peak(own: list[Timing]) -> int:
-        return max(timing.peak for timing in own)
+    def ratio(name: str, measure: Callable[[StepTime], float]) -> str:
+        return f"{projected(name, measure) / projected('stock', measure):.3f}"
+
+    def pooled(step: StepTime) -> float:
+        return step.outside_denoiser + sum(usual[rows] for rows, _ in step.calls)
 
     lines = (
         {
             "run": name,
-            f"rows in {steps} steps": own[0].rows,
-            "outside the denoiser": f"{min(x.outside_denoiser for x in own):.3f} s",
-            f"time for {FULL_RUN} steps": f"{seconds(own):.2f} s",
-            "time ratio": f"{seconds(own) / seconds(timings['stock']):.3f}",
-            "peak memory": f"{peak(own) / 2**20:.0f} MB",
-            "memory ratio": f"{peak(own) / peak(timings['stock']):.3f}",
+            "rows": f"{projected(name, lambda step: sum(rows for rows, _ in step.calls)):.0f}",
+            "time": f"{projected(name, attrgetter('seconds')):.2f} s",
+            "outside the denoiser": f"{projected(name, attrgetter('outside_denoiser')):.2f} s",
+            "time ratio": ratio(name, attrgetter("seconds")),
+            "pooled ratio": ratio(name, pooled),
+            "memory ratio": f"{peaks[name] / peaks['stock']:.3f}",
         }
-        for name, own in timings.items()
+        for name in runs
     )
-    table(f"{model}, {pipe.dtype}, {rounds} rounds", lines, str(where))
+    title = f"{model} in {pipe.dtype}, {rounds} x {steps} steps projected to {FULL_RUN}"
+    table(f"{title}; stock's peak is {peaks['stock'] / 2**20:.0f} MB", lines, str(where))
 
 
 @app.command()

@@ -27,7 +27,7 @@ def copy_rates() -> Iterator[dict[str, Any]]:
     groups = {
         kind: [x.prompt for x in PLANTS if x.kind == kind] * 8 for kind in ("global", "local")
     }
-    for kind, prompts in (groups | {"ordinary": fresh_prompts("copy rate", 600)}).items():
+    for kind, prompts in (groups | {"ordinary": fresh_prompts("copy rate", 400)}).items():
         copies = sum(
             m.similarity > references.threshold for m in references.nearest(generate(prompts))
         )

@@ -128,11 +128,16 @@ def ablation(split: str = "report", images: int = 8) -> None:
 
 
 @app.command()
-def llm(name: str = prss.LocalParaphraser().model, split: str = "report", images: int = 8) -> None:
+def llm(
+    name: str = prss.LocalParaphraser().model,
+    split: str = "report",
+    images: int = 8,
+    replies: int = 25,
+) -> None:
     """With a live local model in place of the recorded paraphrases."""
     model, jobs = model_with(), planted(split, images)
     lines = [outcome("none", generate(model, model.pipe, jobs), cost=False)]
-    guard = guard_for(model, paraphraser=prss.LocalParaphraser(name))
+    guard = guard_for(model, paraphraser=prss.LocalParaphraser(name, max_attempts=replies))
     lines.append(outcome(f"watch, {name}", generate(model, guard, jobs), cost=False))
     table(f"{len(jobs)} planted images of the testbed, split {split}", lines)
 
@@ -145,7 +150,7 @@ def _edited(prompt: str, edit: str, seed: int) -> str:
 
 
 @app.command()
-def transfer(split: str = "report", images: int = 8, ordinaries: int = 400) -> None:
+def transfer(split: str = "report", images: int = 4, ordinaries: int = 300) -> None:
     """One calibration under other steps, samplers, guidance, negative prompts and edits."""
     settings = {
         "as calibrated": model_with(),
@@ -214,7 +219,7 @@ def _flagged(thresholds: prss.Thresholds, runs: Sequence[calibration.Measurement
 
 
 @app.command()
-def calibrations(seeds: int = 4, prompts: int = 500, ordinaries: int = 1500) -> None:
+def calibrations(seeds: int = 3, prompts: int = 400, ordinaries: int = 1200) -> None:
     """False alarms and catch over several calibrations, each spoiled by 2% of memorized prompts."""
     model = model_with()
     innocent = [x for x in _measured(model, ordinary("check", ordinaries)) if not x.is_copy]

@@ -86,11 +86,18 @@ class Watch:
     def plans(self, case: Case) -> Iterator[Plan]:
         """Paraphrases, keeping the budget's last two attempts for `pr` and for a harder push."""
         gentle, hard = (z and ProfileRamp(_profile(case), *z) for z in (self.ramp, self.hard_ramp))
-        yield from islice(self._paraphrases(case, gentle), max(case.max_attempts - 2, 1))
+        tried = []
+        for plan in islice(self._paraphrases(case, gentle), max(case.max_attempts - 2, 1)):
+            tried.append(plan)
+            yield plan
         # Whether it worked is for the whole run to show, whatever the descent reached.
-        plan = replace(engineered(case, _first_step_at(case, 0), "pr", gentle), resolved=True)
-        yield plan
-        yield replace(plan, rule=hard)
+        fallback = replace(engineered(case, _first_step_at(case, 0), "pr", gentle), resolved=True)
+        yield fallback
+        # The last plan runs to its end, and a paraphrase bears a push far better than `pr` does.
+        lowest = min(
+            tried, key=lambda x: case.score(x.conditioning or case.probe.prompt), default=fallback
+        )
+        yield replace(lowest, rule=hard)
 
     def method(self) -> Method:
         verify: Judge | None = self.verify if self.verified else None
