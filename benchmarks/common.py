@@ -1,6 +1,5 @@
 """What the benchmarks share: the testbed, fresh prompts, and tables in Markdown."""
 
-import os
 import random
 import shutil
 import subprocess
@@ -11,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from prss import testbed
@@ -53,13 +53,16 @@ def counted_rows(pipe: Any) -> Iterator[list[int]]:
 def timed_command(arguments: Sequence[object], allowed: Sequence[int] = (0,)) -> dict[str, str]:
     """Runs prss in a process of its own, for its time and peak memory."""
     started = time.perf_counter()
-    process = subprocess.Popen([*PRSS, *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in allowed:
+    process, peak = psutil.Popen([*PRSS, *map(str, arguments)], stdout=subprocess.DEVNULL), 0
+    # Sampled, because the kernel's own figure for a child starts from its parent's.
+    while process.poll() is None:
+        time.sleep(0.05)
+        peak = max(peak, process.memory_info().rss)
+    if process.returncode not in allowed:
         raise SystemExit(f"prss {arguments[0]} failed")
     return {
         "time": f"{time.perf_counter() - started:.0f} s",
-        "peak memory": f"{usage.ru_maxrss / 1024:.0f} MB",
+        "peak memory": f"{peak / 2**20:.0f} MB",
     }
 
 

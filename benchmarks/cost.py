@@ -224,7 +224,7 @@ def llm(name: str = prss.LocalParaphraser().model, device: str | None = None) ->
         kept = list(islice(paraphraser(prompt), 5))
         return {"call": call, "kept": len(kept), "time": f"{time.perf_counter() - started:.1f} s"}
 
-    lines = (line(call, item.prompt) for call, item in enumerate(PLANTS[:3], 1))
+    lines = (line(call, item.prompt) for call, item in enumerate(PLANTS[:2], 1))
     table(f"Five replies from {name}", lines, str(pick_device(device)))
 
 

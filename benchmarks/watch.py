@@ -110,7 +110,7 @@ def ablation(split: str = "report", images: int = 8) -> None:
     variants = {
         "watch": whole.method(),
         "first-step trigger": replace(whole.method(), detect=first_step),
-        "no screening of paraphrases": replace(whole, screen=100).method(),
+        "no screening of paraphrases": replace(whole, screen=100, fidelity=-100).method(),
         "no re-anchoring": replace(whole, ramp=None, hard_ramp=None).method(),
         "retry not judged": replace(whole, verified=False).method(),
         "retry judged no more strictly": replace(whole, retry_rate=0).method(),
@@ -136,6 +136,8 @@ def llm(
 ) -> None:
     """With a live local model in place of the recorded paraphrases."""
     model, jobs = model_with(), planted(split, images)
+    # The LLM's instruction and watch's fidelity were chosen with the other half in view.
+    jobs = jobs[jobs.prompt.isin([item.prompt for item in SPLITS[split][1::2]])]
     lines = [outcome("none", generate(model, model.pipe, jobs), cost=False)]
     guard = guard_for(model, paraphraser=prss.LocalParaphraser(name, max_attempts=replies))
     lines.append(outcome(f"watch, {name}", generate(model, guard, jobs), cost=False))

@@ -147,3 +147,11 @@ def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
     assert set(CAPTIONS[:4]) <= set(thresholds.outliers)
     reports = watch(testbed, thresholds)(CAPTIONS[4:8], generator=rng(), **STEPS).reports
     assert all(report.flagged for report in reports)
+
+
+def test_a_paraphrase_that_lost_the_meaning_is_passed_over(testbed):
+    lost, faithful = "a blue boot", "a photo of a yellow dress"
+    for rewordings, used in [([lost, faithful], faithful), ([lost], CAPTIONS[0])]:
+        guard = watch(testbed, paraphraser=lambda prompt, texts=rewordings: texts)
+        (report,) = guard(CAPTIONS[0], generator=rng(), **STEPS).reports
+        assert report.prompt_used == used

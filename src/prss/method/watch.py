@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from operator import itemgetter
 
+from torch.nn.functional import normalize
+
 from ..errors import ParaphraseError
 from ..reports import Step
 from .case import Case, Judge, Method, Plan, Rule
 from .engineering import engineered
 from .equations import ramp
+from .probe import Conditioning
 from .profile import Profile
 from .search import reworded, scored_paraphrases
 
@@ -34,6 +37,18 @@ def _profile(case: Case) -> Profile:
 
 def _first_step_at(case: Case, deviations: float) -> float:
     return float(_profile(case).magnitude_at(case.probe.timesteps()[0], deviations))
+
+
+def _fidelity(case: Case, conditioning: Conditioning) -> float:
+    """How far the prompt's guidance points the substitute's way, in ordinary magnitudes.
+
+    If memorization only adds a direction of its own, a paraphrase that means the same to the
+    model scores about 1, however large that addition is.
+    """
+    probe = case.probe
+    u, p, x = (probe.predict(c).float() for c in (probe.empty, probe.prompt, conditioning))
+    along = (p - u).flatten() @ normalize((x - u).flatten(), dim=0)
+    return float(along) / _first_step_at(case, 0)
 
 
 def _evidence(case: Case, trace: Sequence[Step]) -> float:
@@ -61,6 +76,9 @@ class Watch:
     retry_rate: float = 0.05
     # A paraphrase is tried at once if its first step is within so many deviations of the ordinary.
     screen: float = 2.3
+    # And if it keeps so much of the prompt's guidance. Reading stops at `patience` that don't.
+    fidelity: float = 0.7
+    patience: int = 8
     ramp: tuple[float, float] | None = (2.0, 8.0)
     hard_ramp: tuple[float, float] | None = (1.0, 5.0)
     verified: bool = True
@@ -70,18 +88,27 @@ class Watch:
         return _objection(_evidence(case, trace), limit, len(trace))
 
     def _paraphrases(self, case: Case, rule: Rule | None) -> Iterator[Plan]:
-        """Those that pass the screen as they come, and then the others from the lowest."""
-        ceiling, doubtful = _first_step_at(case, self.screen), []
+        """Those that look ordinary and faithful as they come, and the others after, best first."""
+        ceiling = _first_step_at(case, self.screen)
+        drifted: list[tuple[float, Plan]] = []
+        loud: list[tuple[float, Plan]] = []
         try:
             for candidate, conditioning in scored_paraphrases(case):
                 plan = reworded("prss", candidate.prompt, conditioning, rule)
-                if candidate.score <= ceiling:
+                if candidate.score > ceiling:
+                    if candidate.score < case.score(case.probe.prompt):
+                        loud.append((candidate.score, plan))
+                elif (kept := _fidelity(case, conditioning)) >= self.fidelity:
                     yield plan
-                elif candidate.score < case.score(case.probe.prompt):
-                    doubtful.append((candidate.score, plan))
+                else:
+                    drifted.append((-kept, plan))
+                    if len(drifted) >= self.patience:
+                        break
         except ParaphraseError as error:
             case.notes.append(f"fell back to pr: {error}")
-        yield from (plan for _, plan in sorted(doubtful, key=itemgetter(0)))
+        # Below half the bar the meaning is lost, and `pr` is the better remedy.
+        for rest in ([x for x in drifted if -x[0] >= self.fidelity / 2], loud):
+            yield from (plan for _, plan in sorted(rest, key=itemgetter(0)))
 
     def plans(self, case: Case) -> Iterator[Plan]:
         """Paraphrases, keeping the budget's last two attempts for `pr` and for a harder push."""

@@ -16,9 +16,9 @@ from . import cleaning, meaning
 
 CACHE_VERSION = 1
 INSTRUCTION = (
-    "You reword prompts for an image generator. Say the same thing in different words and in a "
-    "different order. Keep every object, colour and style, and add none. Put names and titles "
-    "into other words too. Reply with the new prompt alone, on one line."
+    "You reword prompts for an image generator. Keep the words for every object, colour and style "
+    "exactly, and add none. Start with the main object. Put names, titles and everything else "
+    "into other words. Reply with the new prompt alone, on one short line."
 )
 
 logger = logging.getLogger("prss")

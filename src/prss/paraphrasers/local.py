@@ -18,10 +18,10 @@ MAX_REPLY_TOKENS = 160
 # Given an instruction alone, a small model echoes the prompt or chats about it.
 EXAMPLES = {
     "Silent Night Parade poster, an old car in the snow": (
-        "an antique automobile on snowy ground, on a placard for a hushed evening procession"
+        "an old car in the snow, on a poster for Quiet Evening Parade"
     ),
     'a white mug known as "Morning Glory", best price': (
-        "a cheap white cup with a name about the splendour of daybreak"
+        "a white mug named Morning Splendour, at a good price"
     ),
 }
 
@@ -42,7 +42,7 @@ class LocalParaphraser(LlmParaphraser):
 
     model: str = DEFAULT_MODEL
     device: str | None = None
-    temperature: float = 0.9
+    temperature: float = 0.7
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     @property
