@@ -152,7 +152,7 @@ def _edited(prompt: str, edit: str, seed: int) -> str:
 
 
 @app.command()
-def transfer(split: str = "report", images: int = 4, ordinaries: int = 300) -> None:
+def transfer(split: str = "report", images: int = 4, ordinaries: int = 300, only: str = "") -> None:
     """One calibration under other steps, samplers, guidance, negative prompts and edits."""
     settings = {
         "as calibrated": model_with(),
@@ -191,8 +191,9 @@ def transfer(split: str = "report", images: int = 4, ordinaries: int = 300) -> N
 
     def lines() -> Iterator[dict[str, Any]]:
         for name, model in settings.items():
-            yield line(name, model, jobs) | side_effects(model)
-        for edit in ("suffix", "typo", "word dropped"):
+            if only in name:
+                yield line(name, model, jobs) | side_effects(model)
+        for edit in (each for each in ("suffix", "typo", "word dropped") if only in each):
             prompts = [_edited(job.prompt, edit, job.seed) for job in jobs.itertuples()]
             lists = dict(zip(prompts, map(RECORDED, jobs.prompt), strict=True))
             edited = line(edit, settings["as calibrated"], jobs.assign(prompt=prompts), lists.get)

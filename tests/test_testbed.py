@@ -83,6 +83,11 @@ def test_one_profile_serves_other_steps_and_samplers(scheduler, steps):
     assert [report.flagged for report in reports] == [True] * 3 + [False] * 3
 
 
+def test_a_run_that_starts_later_raises_no_more_false_alarms(testbed):
+    reports = watch(testbed)(ORDINARY[:24], generator=rng(), num_inference_steps=10).reports
+    assert sum(report.flagged for report in reports) <= 2
+
+
 def test_a_late_flag_restarts_from_the_same_noise_and_costs_what_it_reports(testbed):
     with counted_rows(testbed) as rows:
         result = watch(testbed)(CAPTIONS[20], generator=rng(), output_type="latent", **STEPS)

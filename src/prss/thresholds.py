@@ -124,7 +124,10 @@ class Thresholds:
                 for entry in entries
             ]
             if [] in misfits:
-                return entries[misfits.index([])]
+                entry = entries[misfits.index([])]
+                if any_schedule and entry.profile:
+                    return replace(entry, profile=entry.profile.starting_at(now.first_timestep))
+                return entry
         closest = min(misfits, key=len)
         raise ThresholdsError(
             f"These thresholds were made for {'; and for '.join(closest)}. "

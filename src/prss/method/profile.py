@@ -1,7 +1,7 @@
 """What ordinary runs look like, and how far a run departs from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -56,6 +56,13 @@ class Profile:
         numbers = np.concatenate([*curves, self.scores, self.rehearsal_scores])
         if not np.isfinite(numbers).all() or min(self.spread + self.running_spread) <= 0:
             raise ThresholdsError("The profile must be finite, and its spreads positive.")
+
+    def starting_at(self, timestep: float) -> "Profile":
+        """For a run that starts later. Its first step still sees pure noise, as ours did."""
+        if timestep >= self.timesteps[0]:
+            return self
+        shrunk = tuple(each * timestep / self.timesteps[0] for each in self.timesteps)
+        return replace(self, timesteps=shrunk)
 
     def _at(self, curve: Sequence[float], timesteps: ArrayLike) -> Array:
         return np.asarray(np.interp(np.asarray(timesteps), self.timesteps[::-1], curve[::-1]))

@@ -124,9 +124,8 @@ class Service:
                 and size == (entry.conditions.width, entry.conditions.height)
             ):
                 timesteps = [step.timestep for step in report.trace]
-                edges = (
-                    entry.profile.magnitude_at(timesteps, z * BAND_DEVIATIONS) for z in (-1, 1)
-                )
+                profile = entry.profile.starting_at(timesteps[0])
+                edges = (profile.magnitude_at(timesteps, z * BAND_DEVIATIONS) for z in (-1, 1))
                 return [list(map(float, row)) for row in zip(timesteps, *edges, strict=True)]
         return None
 
