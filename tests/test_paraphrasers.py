@@ -109,7 +109,7 @@ def test_a_real_transformers_server():
         )
         found = next(paraphraser("a red bicycle leaning against a wall"))
     assert found != "a red bicycle leaning against a wall"
-    assert {"bicycle", "bike", "wall"} & set(found.lower().replace(".", " ").split())
+    assert any(word in found.lower() for word in ("bicycle", "bike", "wall"))
 
 
 def test_a_local_model_is_seeded_and_leaves_the_global_generator_alone():

@@ -150,7 +150,10 @@ def test_unresolved_is_refused_unless_asked_for(model):
 
 def test_a_slow_llm_holds_up_no_clean_request_and_a_dead_one_means_pr(model):
     stalled = Stalled()
-    with serving(model, stalled, queue=2) as address, ThreadPoolExecutor(2) as pool:
+    with (
+        serving(model, stalled, queue=2, return_unresolved=True) as address,
+        ThreadPoolExecutor(2) as pool,
+    ):
         first = pool.submit(post, address, PLANT, seed=0)
         stalled.asked.wait(60)
         assert post(address, ORDINARY[0], seed=0).status_code == 200

@@ -21,7 +21,7 @@ _CHATTER = re.compile(
 )
 _PREAMBLE = re.compile(r"^(?:sure|certainly|of course|here(?:'s| is| are))\b[^:]*:\s+", re.I)
 _THINKING = re.compile(r"<think>.*?(?:</think>|$)", re.DOTALL)
-_QUOTED = re.compile(r'"([^"]*)"|“([^“”]*)”|\'([^\']*)\'|`([^`]*)`|\*\*([^*]*)\*\*')
+_QUOTED = re.compile(r'"([^"]*)"|“([^“”]*)”|\'([^\']*)\'|`([^`]*)`|\*+([^*]*)\*+')
 
 
 def words(text: str) -> str:
