@@ -14,6 +14,7 @@ from PIL import Image
 
 from ..adapters.call import check_needs
 from ..descriptors import Descriptor
+from ..drawing import THUMBNAIL
 from ..files import digest, read_document, write_document
 from ..jobs import FORMAT_VERSION, Job, is_first_process
 from ..method.registry import method_named, signal_named
@@ -34,7 +35,6 @@ from .points import Point
 from .results import write_results
 
 GALLERY_PROMPTS = 4
-THUMBNAIL = 256
 LIBRARIES = ("prss", "torch", "diffusers", "transformers", "numpy", "scikit-learn", "scipy")
 
 

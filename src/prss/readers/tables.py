@@ -109,10 +109,10 @@ def _delimited(file: TextIO, wanted: Collection[str]) -> Iterator[Record]:
     file.seek(0)
     lines = islice(file, skipped, None)
     names = next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))
-    # "a, b" in the header means that the space is layout, and no part of the cells below.
     rows = csv.reader(
         lines,
         delimiter=separator,
+        # "a, b" in the header means that the space is layout, and no part of the cells below.
         skipinitialspace=spaced,
         quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
         strict=True,
