@@ -7,10 +7,9 @@ import pandas as pd
 import pytest
 import torch
 from commands import ORDINARY, PLANTS, json_lines, refusal, run
-from diffusers import UNet2DConditionModel
 from PIL import Image
 from servers import BIN, chat_stub, free_port, reply, wait_until
-from tiny import rng
+from tiny import every_unets_rows, rng
 
 import prss
 from prss.evaluation import report as report_module
@@ -63,13 +62,7 @@ def no_figures(monkeypatch):
 
 @pytest.fixture
 def denoiser_rows():
-    rows = []
-
-    def count(module, args, output):
-        if isinstance(module, UNet2DConditionModel):
-            rows.append(len(output[0]))
-
-    with torch.nn.modules.module.register_module_forward_hook(count):
+    with every_unets_rows() as rows:
         yield rows
 
 

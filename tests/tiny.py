@@ -51,6 +51,19 @@ def counted_rows(pipe):
         hook.remove()
 
 
+@contextmanager
+def every_unets_rows():
+    """The same for pipelines that a command loads itself."""
+    rows = []
+
+    def count(module, args, output):
+        if isinstance(module, diffusers.UNet2DConditionModel):
+            rows.append(len(output[0]))
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        yield rows
+
+
 @cache
 def _parity():
     pipe = diffusers.StableDiffusionPipeline.from_pretrained(PARITY / "pipeline")

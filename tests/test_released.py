@@ -1,0 +1,151 @@
+"""Today's code against what commit 6645920 made, stored and offered. See released.py."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+import pytest
+import released
+import requests
+from commands import json_lines, run
+from released import COMMANDS, GOLDEN, PLAIN, PROMPTS, WHOLE
+from safetensors.torch import load_file
+from servers import launched
+from tiny import every_unets_rows, relative_error, rng
+
+import prss
+from prss.extend import register_method
+
+
+def assert_holds(now, then, where="it"):
+    """`now` has all that `then` had. Another CPU rounds differently, and new keys are welcome."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(now[key], value, f"{where}.{key}")
+    elif isinstance(then, list):
+        assert len(now) == len(then), where
+        for index, pair in enumerate(zip(now, then, strict=True)):
+            assert_holds(*pair, f"{where}[{index}]")
+    elif isinstance(then, float):
+        assert now == pytest.approx(then, rel=5e-3, abs=5e-3), where
+    else:
+        assert now == then, where
+
+
+@pytest.mark.parametrize("name", released.RUNS)
+def test_a_guarded_run_gives_the_same_latents_and_reports(name):
+    result = released.guarded_run(name)
+    reports = json.loads((GOLDEN / "runs.json").read_text())[name]
+    assert_holds([report.to_dict() for report in result.reports], reports)
+    assert relative_error(result.images, load_file(GOLDEN / "runs.safetensors")[name]) < 5e-3
+
+
+def test_every_name_parameter_and_flag_is_still_taken():
+    then, now = json.loads((GOLDEN / "surface.json").read_text()), released.surface()
+    for command, flags in then["flags"].items():
+        assert set(flags) <= set(now["flags"][command]), command
+    assert then["names"].keys() <= now["names"].keys()
+    for name, parameters in then["names"].items():
+        if parameters:
+            before, after = (
+                [p[0] for p in each if p[1] == "POSITIONAL_OR_KEYWORD"]
+                for each in (parameters, now["names"][name])
+            )
+            assert after[: len(before)] == before, name
+            assert {p[0] for p in parameters} <= {p[0] for p in now["names"][name]}, name
+            required = {p[0] for p in now["names"][name] if p[2]}
+            assert required <= {p[0] for p in parameters if p[2]}, name
+
+
+def test_a_released_name_cannot_be_registered_again():
+    with pytest.raises(prss.InputError, match="already"):
+        register_method("prss", prss.extend.Method(lambda case: iter(())))
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The stored files in the working folder, as if they had been made there."""
+    shutil.copytree(GOLDEN / "stored", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    released.write_inputs()
+    released.replace_root(tmp_path, released.ROOT, str(tmp_path))
+    return tmp_path
+
+
+def test_thresholds(stored, testbed):
+    (then,) = json.loads(Path("thresholds.json").read_text())["entries"]
+    thresholds = prss.Thresholds.load("thresholds.json")
+    thresholds.save("again.json")
+    assert json.loads(Path("again.json").read_text())["entries"] == [then]
+    guard = prss.Guard(testbed, thresholds, lambda prompt: [], on_unresolved="ignore")
+    (report,) = guard(PLAIN, generator=rng(), num_inference_steps=4).reports
+    assert (report.method, report.flag) == ("watch", then["flag"])
+
+
+def test_a_calibrations_checkpoint(stored, testbed):
+    with every_unets_rows() as rows:
+        resumed = prss.calibrate(testbed, PROMPTS, checkpoint="checkpoint", **released.CALIBRATION)
+    assert rows == []
+    assert resumed.flag == pytest.approx(prss.Thresholds.load("thresholds.json").flag, rel=1e-4)
+
+
+def test_generates_report(stored):
+    assert "Nothing is left" in run(*COMMANDS["generate"].split(), "--resume").output
+    run(*COMMANDS["generate"].split(), "--out", "again")
+    assert_holds(json_lines(Path("again/report.jsonl")), json_lines(Path("images/report.jsonl")))
+
+
+def test_an_interrupted_scan(stored):
+    then = json_lines(Path("scan.jsonl"))
+    Path("scan.jsonl").unlink()
+    Path("scan.jsonl.partial/scanning/000001.json").unlink()
+    run(*COMMANDS["scan"].split())
+    assert json_lines(Path("scan.jsonl"))[:2] == then[:2]
+    assert_holds(json_lines(Path("scan.jsonl")), then)
+
+
+def test_an_audit_and_its_index(stored):
+    stamps = [f"{x.stat().st_size} 0 {x}" for x in sorted(stored.glob("data/*.png"))]
+    settings = json.loads(Path("audit/settings.json").read_text())
+    settings["images_digest"][1] = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
+    Path("audit/settings.json").write_text(json.dumps(settings))
+    then, shards = json.loads(Path("audit/audit.json").read_text()), set(stored.glob("index/*/*"))
+    with every_unets_rows() as rows:
+        run(*COMMANDS["audit"].split(), status=4)
+    assert (rows, set(stored.glob("index/*/*"))) == ([], shards)
+    assert_holds(json.loads(Path("audit/audit.json").read_text()), then)
+
+
+def test_an_evaluation_is_redrawn_and_extended(stored):
+    then = pd.read_parquet("run/results.parquet")
+    assert "ss" in run("report", "run").output
+    with every_unets_rows() as rows:
+        run(*released.EVALUATE.split(), "--methods", "ss", "--false-alarms", "0.04")
+    now = pd.read_parquet("run/results.parquet")
+    pd.testing.assert_frame_equal(now[: len(then)], then)
+    assert list(now.false_alarms[len(then) :]) == [0.04] * 2
+    # Only first steps: the stored generations serve the new point.
+    assert sum(rows) < 20
+    assert prss.FixedParaphraser.load("run/paraphrases.jsonl")(WHOLE)
+
+
+def test_the_paraphrase_cache(stored):
+    with mock.patch.object(prss.LocalParaphraser, "ask", side_effect=AssertionError):
+        found = list(prss.LocalParaphraser(**released.LLM, cache="paraphrases")(PLAIN))
+    assert found == json.loads(Path("paraphrases.json").read_text()) != []
+
+
+def test_the_servers_reply_routes_and_log(stored):
+    with launched("prss", "serve", "--model", "testbed", "--log", "log.jsonl") as (_, address):
+        body = {"prompt": WHOLE, "seed": 0}
+        reply = requests.post(f"{address}/v1/images/generations", json=body, timeout=60).json()
+        for route in ("", "v1/models", "health", "metrics"):
+            assert requests.get(f"{address}/{route}", timeout=60).ok
+    then = json.loads(Path("reply.json").read_text())
+    then["created"], then["data"][0]["b64_json"] = reply["created"], reply["data"][0]["b64_json"]
+    assert_holds(reply, then)
+    old, new = json_lines(Path("log.jsonl"))
+    assert_holds(new, old | {"time": new["time"]})
