@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from prss import testbed
-from prss.progress import track
+from prss.io.progress import track
 from prss.testbed.recipe import captions
 from prss.testbed.recipe.autoencoder import encode
 from prss.testbed.recipe.corpus import FASHION_MNIST, LOCAL_VARIANTS, build_corpus

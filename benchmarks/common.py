@@ -15,10 +15,10 @@ import torch
 
 from prss import testbed
 from prss.cli.options import quiet_libraries
-from prss.evaluation.experiment import hardware
-from prss.readers.datasets import read_dataset
-from prss.readers.prompts import read_prompts
+from prss.io.datasets import read_dataset
+from prss.io.prompts import read_prompts
 from prss.testbed.recipe.captions import ordinary_prompts
+from prss.workflows.evaluation.experiment import hardware
 
 quiet_libraries()
 

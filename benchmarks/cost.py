@@ -20,8 +20,8 @@ from transformers import CLIPTextConfig, CLIPTextModel
 
 import prss
 from prss import testbed
-from prss.method.profile import Profile
-from prss.pretrained import pick_device, pick_dtype
+from prss.core.profile import Profile
+from prss.io.pretrained import pick_device, pick_dtype
 
 app = typer.Typer()
 PROMPT = PLANTS[0].prompt

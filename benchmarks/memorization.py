@@ -8,11 +8,11 @@ from common import PLANTS, fresh_prompts, table
 from PIL.Image import Image
 
 from prss import References, testbed
-from prss.descriptors import Descriptor
-from prss.evaluation.metrics import detection
-from prss.progress import batched
-from prss.readers.images import read_image
+from prss.copies.descriptors import Descriptor
+from prss.io.images import read_image
+from prss.io.progress import batched
 from prss.testbed.recipe.corpus import FASHION_MNIST, build_corpus
+from prss.workflows.evaluation.metrics import detection
 
 pipe, generator = testbed.load_pipeline(), torch.Generator().manual_seed(1)
 

@@ -13,15 +13,16 @@ from common import SPLITS, counted_rows, fresh_prompts, table
 from scipy.stats import binom
 
 import prss
-from prss import calibration, testbed
-from prss.evaluation import summary
-from prss.evaluation.metrics import ClipScore
+from prss import testbed
+from prss.io.progress import batched
 from prss.method.case import first_step
 from prss.method.registry import METHODS
 from prss.method.watch import Watch
-from prss.model import Model
-from prss.progress import batched
 from prss.running.randomness import seed_for, seeded
+from prss.workflows import calibrate as calibration
+from prss.workflows.evaluation import summary
+from prss.workflows.evaluation.metrics import ClipScore
+from prss.workflows.model import Model
 
 app = typer.Typer()
 THRESHOLDS, RECORDED = testbed.load_thresholds(), testbed.load_paraphraser()

@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from prss import testbed
 from prss.cli.app import app
-from prss.readers.datasets import read_dataset
-from prss.readers.prompts import read_prompts
+from prss.io.datasets import read_dataset
+from prss.io.prompts import read_prompts
 
 PLANTS = read_dataset(testbed.PLANTED).items
 ORDINARY = read_prompts(testbed.DATA / "ordinary.txt")

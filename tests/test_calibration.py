@@ -9,8 +9,8 @@ from test_stock_features import add_lora
 from tiny import PROMPT, counted_rows, guard, rng
 
 import prss
-from prss.calibration import ORDINARY_PROMPTS
-from prss.readers.prompts import read_prompts
+from prss.io.prompts import read_prompts
+from prss.workflows.calibrate import ORDINARY_PROMPTS
 
 PROMPTS = read_prompts(ORDINARY_PROMPTS)
 SHORT = {"num_inference_steps": 3}

@@ -12,10 +12,10 @@ from servers import BIN, chat_stub, free_port, reply, wait_until
 from tiny import every_unets_rows, rng
 
 import prss
-from prss.evaluation import report as report_module
 from prss.extend import Method
 from prss.method.registry import METHODS
 from prss.testbed import load_thresholds
+from prss.workflows.evaluation import report as report_module
 
 AWKWARD = ["<i>The Long Dark</i> a red bag", "$5 & $10 $\\oops blue dress"]
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tiny import rng
 
 import prss
-from prss.method import equations
-from prss.method.profile import fit_profile
+from prss.core import equations
+from prss.core.profile import fit_profile
 
 seeds = st.integers(0, 2**32 - 1)
 

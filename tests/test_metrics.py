@@ -8,10 +8,10 @@ from tiny import picture, rng
 
 import prss
 from prss import testbed
-from prss.auditing.duplicates import duplicate_groups
-from prss.auditing.rates import Stratum, copy_rate
-from prss.descriptors import Descriptor
-from prss.evaluation import metrics
+from prss.copies.descriptors import Descriptor
+from prss.copies.duplicates import duplicate_groups
+from prss.workflows.auditing.rates import Stratum, copy_rate
+from prss.workflows.evaluation import metrics
 
 
 @given(

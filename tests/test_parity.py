@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tiny import PARITY, guard, relative_error
 
 import prss
-from prss.adapters.call import Call
+from prss.hosts.diffusers.call import Call
 from prss.running.runner import Runner
 
 SPEC = json.loads((PARITY / "cases.json").read_text())

@@ -11,10 +11,10 @@ from PIL import Image
 from tiny import picture
 
 import prss
-from prss.readers.datasets import read_dataset
-from prss.readers.images import UnreadableImage, read_image
-from prss.readers.prompts import read_prompts
-from prss.spreadsheets import write_csv
+from prss.io.datasets import read_dataset
+from prss.io.images import UnreadableImage, read_image
+from prss.io.prompts import read_prompts
+from prss.io.spreadsheets import write_csv
 
 AWKWARD = [
     "NA",

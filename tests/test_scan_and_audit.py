@@ -7,10 +7,10 @@ import torch
 from commands import ORDINARY, PLANTS, json_lines, refusal, run
 from tiny import NEVER, counted_rows, guard, picture, rng
 
-from prss.model import Model
 from prss.running.randomness import seed_for
-from prss.scanning import Scanner
 from prss.testbed import load_thresholds
+from prss.workflows.model import Model
+from prss.workflows.scanner import Scanner
 
 PROMPTS = [PLANTS[0].prompt, ORDINARY[0], "=1+1 a red bag"]
 

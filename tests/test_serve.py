@@ -20,10 +20,10 @@ from servers import launched, wait_until
 from tiny import rng
 
 import prss
-from prss.model import Model
 from prss.serving.app import create_app
 from prss.serving.service import Service
 from prss.testbed import PLANTED, load_paraphraser, load_thresholds
+from prss.workflows.model import Model
 
 PLANT = PLANTS[0].prompt
 

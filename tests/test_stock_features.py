@@ -16,7 +16,7 @@ from tiny import ALWAYS, NEVER, PROMPT, guard, relative_error, rng
 from transformers import CLIPConfig, CLIPImageProcessorPil
 
 import prss
-from prss.adapters.loading import SCHEDULERS, use_scheduler
+from prss.hosts.diffusers.loading import SCHEDULERS, use_scheduler
 
 SHORT = {"num_inference_steps": 4, "output_type": "latent"}
 LOW = "an oil painting of a coastal lighthouse at sundown"

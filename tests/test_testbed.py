@@ -9,10 +9,10 @@ from commands import ORDINARY, PLANTS
 from tiny import counted_rows, relative_error, rng
 
 import prss
-from prss.adapters.loading import use_scheduler
-from prss.evaluation.metrics import ClipScore
+from prss.hosts.diffusers.loading import use_scheduler
 from prss.running.randomness import seeded
 from prss.testbed import DATA, PLANTED, load_paraphraser, load_pipeline, load_thresholds
+from prss.workflows.evaluation.metrics import ClipScore
 
 STEPS = {"num_inference_steps": 20}
 CAPTIONS = [item.prompt for item in PLANTS]

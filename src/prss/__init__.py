@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import (
+from .core.errors import (
     InputError,
     ModelError,
     ParaphraseError,
@@ -16,14 +16,14 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .calibration import calibrate
+    from .copies.references import References
+    from .core.reports import Report, Result
     from .guard import Guard
+    from .io.thresholds import Thresholds
     from .paraphrasers.fixed import FixedParaphraser
     from .paraphrasers.local import LocalParaphraser
     from .paraphrasers.server import OpenAIParaphraser
-    from .references import References
-    from .reports import Report, Result
-    from .thresholds import Thresholds
+    from .workflows.calibrate import calibrate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,11 +53,11 @@ _HOMES = {
     "Guard": "guard",
     "LocalParaphraser": "paraphrasers.local",
     "OpenAIParaphraser": "paraphrasers.server",
-    "References": "references",
-    "Report": "reports",
-    "Result": "reports",
-    "Thresholds": "thresholds",
-    "calibrate": "calibration",
+    "References": "copies.references",
+    "Report": "core.reports",
+    "Result": "core.reports",
+    "Thresholds": "io.thresholds",
+    "calibrate": "workflows.calibrate",
 }
 
 

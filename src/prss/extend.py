@@ -1,9 +1,9 @@
 """All that a method or signal of your own needs. docs/extending.md has an example."""
 
+from .core.reports import Step
 from .method.case import Case, Method, Plan, Ramp, Signal
 from .method.probe import Conditioning, Probe
 from .method.registry import register_method, register_signal
-from .reports import Step
 
 __all__ = [
     "Case",

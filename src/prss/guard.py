@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from .adapters.call import Call, check_needs, is_sd1, model_name
-from .conditions import Conditions
-from .errors import (
+from .core.conditions import Conditions
+from .core.errors import (
     InputError,
     ThresholdsError,
     UncalibratedWarning,
@@ -19,15 +18,16 @@ from .errors import (
     UnresolvedWarning,
     UnsupportedError,
 )
+from .core.reports import Result
+from .hosts.diffusers.call import Call, check_needs, is_sd1, model_name
+from .io.thresholds import Thresholds
 from .method.registry import method_named, signal_named
 from .paraphrasers.local import LocalParaphraser
-from .reports import Result
 from .running.runner import MAX_ATTEMPTS, MAX_CANDIDATES, Policy, Runner
 from .running.wording import Paraphraser
-from .thresholds import Thresholds
 
 if TYPE_CHECKING:
-    from .references import References
+    from .copies.references import References
 
 PUBLISHED = Thresholds(flag=1.84, ramp_start=3, ramp_end=5)
 PUBLISHED_SIZE = (512, 512)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from ..errors import PrssError, first_line
+from ..core.errors import PrssError, first_line
 from .audit import audit
 from .calibrate import calibrate
 from .demo import demo
@@ -40,7 +40,7 @@ def _plainly(command: Callable[..., None]) -> Callable[..., None]:
             _tell("Error", error)
             raise typer.Exit(1) from error
         except (RuntimeError, MemoryError) as error:
-            from ..pretrained import is_out_of_memory
+            from ..io.pretrained import is_out_of_memory
 
             if not is_out_of_memory(error):
                 raise

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ..readers.prompts import read_prompts
+from ..io.prompts import read_prompts
 from .calibrate import ordinary_prompts
 from .options import BatchSize, Column, DescriptorOptions, ModelOptions, ParaphraseOptions
 from .output import say, show_table
@@ -41,14 +41,14 @@ def audit(
     ] = 0,
 ) -> None:
     """Find the training images that a fine-tune reproduces, before you release it."""
-    from ..auditing.audit import Audit
-    from ..auditing.report import write_report
-    from ..calibration import calibrate
+    from ..copies.references import References
     from ..guard import Guard
-    from ..jobs import Job, is_first_process
-    from ..readers.datasets import read_dataset
-    from ..references import References
-    from ..scanning import Scanner
+    from ..io.datasets import read_dataset
+    from ..io.jobs import Job, is_first_process
+    from ..workflows.auditing.audit import Audit
+    from ..workflows.auditing.report import write_report
+    from ..workflows.calibrate import calibrate
+    from ..workflows.scanner import Scanner
 
     (job := Job(out, "audit")).check_folder()
     training = read_dataset(dataset.resolve(), references and references.resolve(), column)

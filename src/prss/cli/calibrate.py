@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from .. import testbed
-from ..errors import InputError
-from ..readers.prompts import read_prompts
+from ..core.errors import InputError
+from ..io.prompts import read_prompts
 from .options import BatchSize, Column, DescriptorOptions, ModelOptions, ReferenceFolder
 from .output import say, show_table
 
@@ -14,7 +14,7 @@ OUTLIERS_SHOWN = 10
 
 
 def ordinary_prompts(options: ModelOptions) -> Path:
-    from ..calibration import ORDINARY_PROMPTS
+    from ..workflows.calibrate import ORDINARY_PROMPTS
 
     return testbed.DATA / "calibration.txt" if options.is_testbed else ORDINARY_PROMPTS
 
@@ -42,9 +42,9 @@ def calibrate(
     ] = False,
 ) -> None:
     """Set thresholds from ordinary prompts, for a chosen false-alarm rate."""
-    from .. import calibration
+    from ..io.thresholds import Thresholds
     from ..method.registry import signal_named
-    from ..thresholds import Thresholds
+    from ..workflows import calibrate as calibration
 
     texts = read_prompts(prompts or ordinary_prompts(options), column)
     calibration.check_sample(texts, false_alarms)

@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 from .. import testbed
-from ..errors import InputError
-from ..files import unused_path
+from ..core.errors import InputError
+from ..io.files import unused_path
 from .options import DescriptorOptions, GuardOptions, ModelOptions, ParaphraseOptions
 from .output import say, show_table
 
@@ -27,9 +27,9 @@ def demo(
     """Watch a small model copy its training images, and the guard stop it. Works offline."""
     if model != testbed.NAME:
         raise InputError(f"The demo runs on the testbed. For {model}, use prss generate or audit.")
-    from ..drawing import Cell, picture_grid, save_figure
-    from ..readers.datasets import read_dataset
-    from ..readers.images import read_image
+    from ..io.datasets import read_dataset
+    from ..io.drawing import Cell, picture_grid, save_figure
+    from ..io.images import read_image
     from ..running.randomness import seeded
 
     options, copies = ModelOptions(model, thresholds, steps, seed), DescriptorOptions()

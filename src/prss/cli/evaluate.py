@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import testbed
-from ..errors import InputError
+from ..core.errors import InputError
 from .options import Column, DescriptorOptions, ModelOptions, ParaphraseOptions
 from .output import say, show_table
 
@@ -37,7 +37,9 @@ def _defaults(
     preset: str | None, options: ModelOptions, copies: DescriptorOptions
 ) -> dict[str, Any]:
     """The preset's values, after filling in those of its options that were not given."""
-    presets = tomllib.loads((files("prss.evaluation") / "presets.toml").read_text("utf-8"))
+    presets = tomllib.loads(
+        (files("prss.workflows.evaluation") / "presets.toml").read_text("utf-8")
+    )
     preset = preset or ("testbed" if options.is_testbed else "default")
     if preset not in presets:
         raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(presets)}.")
@@ -85,11 +87,11 @@ def evaluate(
     save_images: Annotated[bool, typer.Option("--save-images", help="Keep every image.")] = False,
 ) -> None:
     """Sweep methods, signals and thresholds over a dataset, and write the report."""
-    from ..evaluation.experiment import Experiment, read_items
-    from ..evaluation.metrics import ClipScore
-    from ..evaluation.points import sweep
     from ..guard import PUBLISHED
-    from ..jobs import is_first_process
+    from ..io.jobs import is_first_process
+    from ..workflows.evaluation.experiment import Experiment, read_items
+    from ..workflows.evaluation.metrics import ClipScore
+    from ..workflows.evaluation.points import sweep
 
     usual = _defaults(preset, options, copies)
     if dataset is None and not options.is_testbed:
@@ -143,9 +145,9 @@ def report(
     ] = None,
 ) -> None:
     """Write a run's page, figures and tables."""
-    from ..evaluation.figures import curve_name
-    from ..evaluation.report import write_report
-    from ..evaluation.results import read_about
+    from ..workflows.evaluation.figures import curve_name
+    from ..workflows.evaluation.report import write_report
+    from ..workflows.evaluation.results import read_about
 
     about, lines = read_about(run), write_report(run, out or run)
 

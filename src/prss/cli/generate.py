@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..errors import InputError
-from ..files import digest, unused_path
-from ..readers.prompts import check_prompt, read_prompts
+from ..core.errors import InputError
+from ..io.files import digest, unused_path
+from ..io.prompts import check_prompt, read_prompts
 from .options import (
     BatchSize,
     Column,
@@ -86,7 +86,7 @@ def generate(
     ] = False,
 ) -> None:
     """Generate guarded images, with a report on each. Image number k has the seed --seed + k."""
-    from ..progress import batched, track
+    from ..io.progress import batched, track
     from ..running.randomness import seeded
 
     texts = _prompts(prompt, prompts, column)

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .. import testbed
-from ..errors import InputError, first_line
+from ..core.errors import InputError, first_line
 
 if TYPE_CHECKING:
-    from ..descriptors import Descriptor
+    from ..copies.descriptors import Descriptor
+    from ..copies.references import References
     from ..guard import Guard
-    from ..model import Model
+    from ..io.thresholds import Thresholds
     from ..paraphrasers.fixed import FixedParaphraser
     from ..paraphrasers.llm import LlmParaphraser
-    from ..references import References
-    from ..thresholds import Thresholds
+    from ..workflows.model import Model
 
 MAX_SIDE = 4096
 MAX_STEPS = 999
@@ -87,7 +87,7 @@ class ModelOptions:
 
     @cached_property
     def loaded_thresholds(self) -> "Thresholds | None":
-        from ..thresholds import Thresholds
+        from ..io.thresholds import Thresholds
 
         if self.thresholds:
             return Thresholds.load(self.thresholds)
@@ -106,7 +106,7 @@ class ModelOptions:
         }
         arguments = {name: value for name, value in given.items() if value is not None}
         quiet_libraries()
-        from ..model import Model
+        from ..workflows.model import Model
 
         return Model(
             self.model,
@@ -195,13 +195,13 @@ class DescriptorOptions:
     copy_threshold: Annotated[float | None, _copies("The cosine above which one is a copy.")] = None
 
     def build(self, model: "Model") -> "Descriptor":
-        from ..descriptors import DEFAULT_DESCRIPTOR, Descriptor
+        from ..copies.descriptors import DEFAULT_DESCRIPTOR, Descriptor
 
         name = self.descriptor or ("backdrop" if model.is_testbed else DEFAULT_DESCRIPTOR)
         return Descriptor(name, self.descriptor_weights, self.copy_threshold, model.device)
 
     def references(self, folder: Path | None, model: "Model") -> "References | None":
-        from ..references import References
+        from ..copies.references import References
 
         return References(folder, self.build(model)) if folder else None
 

@@ -9,9 +9,9 @@ import typer
 from rich.text import Text
 
 from .. import testbed
-from ..errors import InputError
-from ..files import replacing
-from ..readers.prompts import PromptRow, read_prompt_rows
+from ..core.errors import InputError
+from ..io.files import replacing
+from ..io.prompts import PromptRow, read_prompt_rows
 from .options import BatchSize, Column, ModelOptions
 from .output import printable, say, show_table
 
@@ -51,11 +51,11 @@ def scan(
     batch_size: BatchSize = 32,
 ) -> None:
     """Score prompts for memorization, without making images."""
-    from ..jobs import Job, is_first_process, once
-    from ..progress import batched
-    from ..readers.datasets import kind_of
-    from ..scanning import Scanner
-    from ..spreadsheets import write_csv
+    from ..io.datasets import kind_of
+    from ..io.jobs import Job, is_first_process, once
+    from ..io.progress import batched
+    from ..io.spreadsheets import write_csv
+    from ..workflows.scanner import Scanner
 
     if out.suffix.lower() not in (".jsonl", ".csv"):
         raise InputError(f"--out must end in .jsonl or .csv, and {out} doesn't.")
@@ -128,7 +128,7 @@ def _show_totals(lines: Iterator[dict[str, Any]], judged: bool) -> None:
         + (f"{flagged} flagged." if judged else "ranked only: flags need --thresholds.")
     )
     if len(set(labels)) == 2:
-        from ..evaluation.metrics import detection
+        from ..workflows.evaluation.metrics import detection
 
         found = detection(labels, scores)
         say(

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from .. import testbed
-from ..errors import InputError
-from ..readers.prompts import read_prompts
+from ..core.errors import InputError
+from ..io.prompts import read_prompts
 from .options import DescriptorOptions, GuardOptions, ModelOptions, ParaphraseOptions
 from .output import say
 

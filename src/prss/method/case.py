@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from ..errors import ModelError
-from ..reports import Candidate, Step
-from .equations import ramp
+from ..core.equations import ramp
+from ..core.errors import ModelError
+from ..core.reports import Candidate, Step
 from .probe import Conditioning, Probe
 
 if TYPE_CHECKING:
-    from ..thresholds import Thresholds
+    from ..io.thresholds import Thresholds
 
 # From this step's timestep and the magnitudes so far to the re-anchoring weight w.
 # None turns guidance off for the step. A rule must keep no state.

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from ..errors import InputError
+from ..core.errors import InputError
 from . import engineering, rivals, search, signals
 from .case import Method, Signal
 from .watch import Watch

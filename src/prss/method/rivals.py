@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from ..reports import Step
+from ..core.equations import magnitude
+from ..core.reports import Step
 from .case import Case, Plan
 from .descent import descend, until
-from .equations import magnitude
 from .search import reworded
 
 RANDOM_TOKENS = 4

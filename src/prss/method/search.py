@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ..errors import ParaphraseError
-from ..reports import Candidate
+from ..core.errors import ParaphraseError
+from ..core.reports import Candidate
 from .case import Case, Plan, Rule
 from .engineering import pr
 from .probe import Conditioning

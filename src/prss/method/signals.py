@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from . import equations
+from ..core import equations
 from .probe import Conditioning, Probe
 
 # Asthana and Belagiannis fitted this weight on SD 1.4.

@@ -7,13 +7,13 @@ from operator import itemgetter
 
 from torch.nn.functional import normalize
 
-from ..errors import ParaphraseError
-from ..reports import Step
+from ..core.equations import ramp
+from ..core.errors import ParaphraseError
+from ..core.profile import Profile
+from ..core.reports import Step
 from .case import Case, Judge, Method, Plan, Rule
 from .engineering import engineered
-from .equations import ramp
 from .probe import Conditioning
-from .profile import Profile
 from .search import reworded, scored_paraphrases
 
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..files import digest, replacing
-from ..readers.prompts import read_prompt_rows
+from ..core.errors import InputError
+from ..io.files import digest, replacing
+from ..io.prompts import read_prompt_rows
 from . import cleaning
 
 FORMAT_VERSION = 1

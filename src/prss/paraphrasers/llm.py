@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..files import digest, read_document, write_document
-from ..pretrained import cache_folder
+from ..core.errors import InputError
+from ..io.files import digest, read_document, write_document
+from ..io.pretrained import cache_folder
 from . import cleaning, meaning
 
 CACHE_VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import openai
 
-from ..errors import InputError, ParaphraseError, first_line
+from ..core.errors import InputError, ParaphraseError, first_line
 from .llm import LlmParaphraser
 
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.reports import Step
 from ..method.case import Plan
-from ..reports import Step
 
 
 @dataclass(eq=False)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapters.attention import predict_with_masks
-from ..adapters.batch import Batch, Row
-from ..adapters.call import Call
+from ..core.equations import anchor, magnitude
+from ..core.reports import Step
+from ..hosts.diffusers.attention import predict_with_masks
+from ..hosts.diffusers.batch import Batch, Row
+from ..hosts.diffusers.call import Call
 from ..method.case import STOCK, finite
-from ..method.equations import anchor, magnitude
-from ..reports import Step
 from .treatment import Treatment
 
 

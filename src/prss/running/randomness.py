@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..files import digest
+from ..io.files import digest
 
 
 def snapshot(generator: Any, device: torch.device) -> Callable[[], None]:

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ..adapters.batch import Batch
-from ..adapters.call import Call
-from ..adapters.identity import lora_scales_restored
-from ..conditions import Conditions
-from ..errors import UnsupportedError
+from ..core.conditions import Conditions
+from ..core.errors import UnsupportedError
+from ..core.profile import rehearsal_steps
+from ..hosts.diffusers.batch import Batch
+from ..hosts.diffusers.call import Call
+from ..hosts.diffusers.identity import lora_scales_restored
+from ..io.thresholds import Thresholds
 from ..method.case import STOCK, Case, Method
 from ..method.probe import Conditioning, Probe
-from ..method.profile import rehearsal_steps
 from ..method.registry import signal_named
-from ..thresholds import Thresholds
 from .generations import Generation, Generations
 from .passes import Pass
 from .randomness import snapshot
@@ -24,7 +24,7 @@ from .treatment import Treatment
 from .wording import CallWording, Paraphraser
 
 if TYPE_CHECKING:
-    from ..references import References
+    from ..copies.references import References
 
 MAX_CANDIDATES = 25
 MAX_ATTEMPTS = 5

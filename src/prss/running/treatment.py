@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ..core.reports import Attempt, Match, Report, Status, Step
 from ..method.case import STOCK, Case, Method, Plan
-from ..reports import Attempt, Match, Report, Status, Step
 from .generations import Generation
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-from ..adapters.call import Call
-from ..errors import ParaphraseError, first_line
+from ..core.errors import ParaphraseError, first_line
+from ..hosts.diffusers.call import Call
 from ..method.probe import Conditioning
 from ..replay import Replay
 from .randomness import snapshot

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..drawing import render_page
+from ..io.drawing import render_page
 from .protocol import MAX_BODY_BYTES, ImageRequest, Refusal
 from .service import HungUp, Service
 

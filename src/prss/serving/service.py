@@ -15,16 +15,16 @@ import torch
 from PIL.Image import Image
 from prometheus_client import CollectorRegistry, Counter
 
-from ..adapters.call import Call
-from ..drawing import data_url
-from ..errors import InputError, ModelError, ThresholdsError
+from ..copies.references import References
+from ..core.errors import InputError, ModelError, ThresholdsError
+from ..core.reports import Report
 from ..guard import Guard
-from ..model import Model
-from ..pretrained import is_out_of_memory
-from ..readers.images import read_image
-from ..references import References
-from ..reports import Report
+from ..hosts.diffusers.call import Call
+from ..io.drawing import data_url
+from ..io.images import read_image
+from ..io.pretrained import is_out_of_memory
 from ..running.randomness import seeded
+from ..workflows.model import Model
 from .protocol import ImageRequest, Refusal
 
 LOG_VERSION = 1

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..io.thresholds import Thresholds
     from ..paraphrasers.fixed import FixedParaphraser
-    from ..thresholds import Thresholds
 
 __all__ = ["PLANTED", "STEPS", "load_paraphraser", "load_pipeline", "load_thresholds"]
 
@@ -19,7 +19,7 @@ def load_pipeline() -> Any:
     """A stock `StableDiffusionPipeline`, in fp32 on the CPU. Call it with `STEPS` steps."""
     import torch
 
-    from ..adapters import loading
+    from ..hosts.diffusers import loading
 
     pipe = loading.load_pipeline(str(DATA / "pipeline"), torch.device("cpu"), torch.float32)
     pipe.register_to_config(_name_or_path=NAME)
@@ -27,7 +27,7 @@ def load_pipeline() -> Any:
 
 
 def load_thresholds() -> "Thresholds":
-    from ..thresholds import Thresholds
+    from ..io.thresholds import Thresholds
 
     return Thresholds.load(DATA / "thresholds.json")
 

@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 from transformers import CLIPImageProcessorPil, CLIPModel, CLIPTextModel, CLIPTokenizer
 
-from ...adapters.loading import load_pipeline
-from ...calibration import calibrate
+from ...hosts.diffusers.loading import load_pipeline
 from ...method.registry import SIGNALS
 from ...paraphrasers.fixed import FixedParaphraser
+from ...workflows.calibrate import calibrate
 from .. import NAME, STEPS
 from . import captions, pictures
 from .corpus import Corpus

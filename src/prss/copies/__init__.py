@@ -1,0 +1,1 @@
+"""Pictures in, matches out. Nothing here knows a denoiser."""

@@ -1,0 +1,1 @@
+"""How each program runs a model."""

@@ -1,0 +1,1 @@
+"""Readers, stored formats and jobs."""

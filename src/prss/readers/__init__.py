@@ -1,1 +1,0 @@
-"""One reader for prompt files and one for image sets."""

@@ -1,0 +1,192 @@
+"""Runs a sweep over a dataset, and gathers its rows."""
+
+import platform
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ...copies.descriptors import Descriptor
+from ...copies.references import References
+from ...hosts.diffusers.call import check_needs
+from ...io.datasets import Item, read_dataset
+from ...io.drawing import THUMBNAIL
+from ...io.files import digest, read_document, write_document
+from ...io.images import read_image
+from ...io.jobs import FORMAT_VERSION, Job, is_first_process
+from ...io.progress import batched
+from ...io.prompts import read_prompts
+from ...io.thresholds import Thresholds
+from ...method.registry import method_named, signal_named
+from ...paraphrasers.fixed import FixedParaphraser
+from ...paraphrasers.llm import LlmParaphraser
+from ...running.randomness import seed_for
+from ..model import Model
+from . import freezing
+from .batches import Evaluator, Sample, save_picture
+from .metrics import ClipScore
+from .points import Point
+from .results import write_results
+
+GALLERY_PROMPTS = 4
+LIBRARIES = ("prss", "torch", "diffusers", "transformers", "numpy", "scikit-learn", "scipy")
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
+
+
+def read_items(
+    dataset: Path, images: Path | None, ordinary: Path | None, column: str | None, limit: int | None
+) -> list[Item]:
+    """The dataset's prompts, then the ordinary ones, with at most `limit` of each kind."""
+    items = {item.prompt: item for item in read_dataset(dataset, images, column).items}
+    for prompt in read_prompts(ordinary, column) if ordinary else []:
+        items.setdefault(prompt, Item(prompt, "ordinary"))
+    seen: defaultdict[str, Iterator[int]] = defaultdict(count)
+    return [item for item in items.values() if not limit or next(seen[item.kind]) < limit]
+
+
+@dataclass
+class Experiment:
+    model: Model
+    items: list[Item]
+    points: list[Point]
+    thresholds: Thresholds
+    paraphraser: FixedParaphraser | LlmParaphraser
+    paraphraser_name: str
+    descriptor: Descriptor
+    clip: ClipScore
+    images: int
+    ordinary_images: int
+    seed: int
+    batch_size: int
+    save_images: bool
+
+    def samples(self) -> Iterator[Sample]:
+        shown: Counter[str] = Counter()
+        for number, item in enumerate(self.items):
+            shown[item.kind] += 1
+            in_gallery = item.kind != "ordinary" and shown[item.kind] <= GALLERY_PROMPTS
+            for image in range(self.ordinary_images if item.kind == "ordinary" else self.images):
+                seed = seed_for("evaluation", self.seed, item.prompt, image)
+                yield Sample(
+                    item, number, image, seed, self.save_images or (in_gallery and not image)
+                )
+
+    def run(self, folder: Path) -> None:
+        job, prompts = Job(folder, "evaluation"), [item.prompt for item in self.items]
+        job.check_folder()
+        points = self._with_earlier_points(job)
+        for point in points:
+            point.thresholds(self.thresholds, None)
+        reworded = any("paraphrases" in method_named(point.method).needs for point in points)
+        if reworded and isinstance(self.paraphraser, FixedParaphraser):
+            freezing.check_supplied(self.paraphraser, prompts)
+
+        settings, references = self._load_and_check(points)
+        job.pin("generating", batch_size=self.batch_size)
+        job.pin(**settings)
+        frozen = (
+            freezing.freeze(job, self.paraphraser, self.paraphraser_name, prompts)
+            if reworded
+            else None
+        )
+        # A local language model is no longer needed, and the sweep may want its memory.
+        self.paraphraser = frozen or self.paraphraser
+
+        evaluator = Evaluator(
+            self.model, points, self.thresholds, frozen, references, self.clip, folder
+        )
+        total = sum(1 for _ in batched(self.samples(), self.batch_size))
+        job.run(
+            "generating", lambda: batched(self.samples(), self.batch_size), total, evaluator.extend
+        )
+        if is_first_process():
+            # Only now, so that a point which fails doesn't block later runs.
+            content = {"points": [asdict(point) for point in points]}
+            write_document(folder / "points.json", "points", FORMAT_VERSION, content, indent=1)
+            about = job.settings() | {
+                "libraries": {name: version(name) for name in LIBRARIES},
+                "hardware": hardware(self.model.device),
+                "unreadable_references": references.unreadable,
+                "gallery": list(self._gallery(job, total)),
+            }
+            batches = (
+                [row for point in points for row in batch["rows"][point.key]]
+                for batch in job.results("generating", total)
+            )
+            write_results(folder, batches, about)
+
+    def _with_earlier_points(self, job: Job) -> list[Point]:
+        path = job.folder / "points.json"
+        earlier = read_document(path, "points", FORMAT_VERSION)["points"] if path.exists() else []
+        return list(dict.fromkeys([*(Point(**point) for point in earlier), *self.points]))
+
+    def _load_and_check(self, points: list[Point]) -> tuple[dict[str, Any], References]:
+        """Whatever may fail does so before the folder is tied to these settings."""
+        references = References(
+            [path for item in self.items for path in item.images], self.descriptor
+        )
+        for point in points:
+            check_needs(self.model.pipe, method_named(point.method).needs, point.method)
+            check_needs(self.model.pipe, signal_named(point.signal).needs, point.signal)
+            point.thresholds(self.thresholds, self.model.conditions)
+        self.clip.parts  # noqa: B018
+        readable = set(references.paths)
+        described = [
+            [
+                item.prompt,
+                item.kind,
+                [[p.name, p.stat().st_size] for p in item.images if p in readable],
+            ]
+            for item in self.items
+        ]
+        settings = {
+            "model": self.model.identity(),
+            "dataset": {"prompts": len(self.items), "digest": digest(described)},
+            "thresholds": {
+                "ramp": [self.thresholds.ramp_start, self.thresholds.ramp_end],
+                "digest": digest(asdict(self.thresholds)),
+            },
+            "descriptor": self.descriptor.identity,
+            "clip": self.clip.name,
+            "images": self.images,
+            "ordinary_images": self.ordinary_images,
+            "seed": self.seed,
+            "save_images": self.save_images,
+        }
+        return settings, references
+
+    def _gallery(self, job: Job, total: int) -> Iterator[dict[str, Any]]:
+        """Each kind's first prompts with their references and masks, so the folder stands alone."""
+        shown: Counter[str] = Counter()
+        for batch in job.results("generating", total):
+            for row, mask in zip(next(iter(batch["rows"].values())), batch["masks"], strict=True):
+                if (
+                    row["kind"] == "ordinary"
+                    or row["image"]
+                    or shown[row["kind"]] >= GALLERY_PROMPTS
+                ):
+                    continue
+                shown[row["kind"]] += 1
+                entry = {"item": row["item"], "reference": None, "mask": None}
+                if "reference" in row:
+                    # By name, since the dataset may have moved since the row was made.
+                    paths = {path.name: path for path in self.items[row["item"]].images}
+                    reference = read_image(paths[Path(row["reference"]).name])
+                    reference.thumbnail((THUMBNAIL,) * 2)
+                    entry["reference"] = save_picture(job.folder, reference)
+                if mask:
+                    weights = torch.tensor(mask)[0, 0]
+                    grey = (255 * weights / weights.max()).byte().numpy()
+                    entry["mask"] = save_picture(job.folder, Image.fromarray(grey))
+                yield entry

@@ -1,0 +1,139 @@
+"""The tables of a run: each point's metrics, paired differences, detection and magnitudes."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+
+from ...core.profile import Array
+from . import metrics
+from .points import BASELINE
+from .results import FILE_NAME, read_about, read_results
+
+POINT = ["method", "signal", "ramp", "flag", "false_alarms"]
+_MEASURES = ["similarity", "masked_distance", "clip", "flagged", "changed", "status", "applied"]
+# Each claim of the paper, as a method less its control.
+CONTRASTS = [
+    ("prss", "pe", "PRSS against prompt engineering"),
+    ("pr", "pe", "re-anchoring, added to prompt engineering"),
+    ("prss", "ss", "re-anchoring, added to search"),
+    ("ss", "pe", "search, in place of prompt engineering"),
+]
+
+
+def load_rows(folder: Path) -> pd.DataFrame:
+    """The scalar results, with the baseline once and the measures that follow from others."""
+    threshold = read_about(folder)["descriptor"]["threshold"]
+    rows = read_results(folder, ["item", "image", "kind", *POINT, *_MEASURES])
+    rows = rows[(rows.method != BASELINE) | (rows.signal == "magnitude")]
+    printed, reversed_ = metrics.localized_similarity(
+        rows.similarity, rows.masked_distance, threshold
+    )
+    copies = (rows.similarity > threshold).astype(float).where(rows.similarity.notna())
+    return rows.assign(copies=copies, ls=printed, ls_reversed=reversed_, ramp=rows.ramp.fillna(""))
+
+
+def by_prompt(rows: pd.DataFrame, column: str) -> Array:
+    ordered = rows.sort_values(["item", "image"])
+    values: Array = ordered[column].to_numpy(float).reshape(ordered["item"].nunique(), -1)
+    return values
+
+
+def _with_interval(name: str, values: Array, statistic: Any = np.mean) -> dict[str, float]:
+    names = name, f"{name}_low", f"{name}_high"
+    return dict(zip(names, metrics.over_prompts(values, statistic), strict=True))
+
+
+def summarise(rows: pd.DataFrame) -> pd.DataFrame:
+    """One line for each kind of prompt and each point."""
+    lines = []
+    for key, group in rows.groupby(["kind", *POINT], dropna=False, sort=False):
+        line = dict(zip(["kind", *POINT], key, strict=True)) | {
+            "images": len(group),
+            "without_reference": int(group.similarity.isna().sum()),
+            "unresolved": int((group.status == "unresolved").sum()),
+            "fell_back": int(((group.applied == "pr") & (group.method != "pr")).sum()),
+        }
+        for name in ("similarity", "copies", "ls", "ls_reversed", "clip", "flagged", "changed"):
+            line |= _with_interval(name, by_prompt(group, name))
+        lines.append(
+            line | _with_interval("p95", by_prompt(group, "similarity"), metrics.percentile_95)
+        )
+    return pd.DataFrame(lines)
+
+
+def contrasts(rows: pd.DataFrame) -> pd.DataFrame:
+    """Differences on the same prompts, seeds and threshold."""
+    lines, shared = [], ["kind", "signal", "flag", "false_alarms"]
+    for key, level in rows[rows.kind != "ordinary"].groupby(shared, dropna=False):
+        curves = dict(iter(level.groupby(["method", "ramp"])))
+        for (method, control, claim), (one, other) in product(CONTRASTS, product(curves, repeat=2)):
+            if (one[0], other[0]) == (method, control):
+                line = dict(zip(shared, key, strict=True))
+                line |= {"claim": claim, "difference": f"{method} - {control}", "ramp": one[1]}
+                for name in ("similarity", "copies", "clip"):
+                    line |= _with_interval(
+                        name, by_prompt(curves[one], name) - by_prompt(curves[other], name)
+                    )
+                lines.append(line)
+    return pd.DataFrame(lines)
+
+
+def detection_scores(folder: Path) -> Iterator[tuple[str, str, Array, Array]]:
+    """Each thing to detect and each detector, with the labels and scores of unguarded images.
+
+    Prompts are the papers' labels. Copies label each image, since any prompt may copy or not.
+    """
+    threshold = read_about(folder)["descriptor"]["threshold"]
+    columns = ["kind", "signal", "scores", "evidence", "similarity"]
+    for signal, rows in read_results(folder, columns, method=BASELINE).groupby(
+        "signal", sort=False
+    ):
+        steps = np.stack(rows.scores.to_list())
+        detectors = {f"{signal}, first step": steps[:, 0]}
+        if steps.shape[1] > 10:
+            detectors[f"{signal}, first 10 steps"] = steps[:, :10].mean(1)
+        if steps.shape[1] > 1:
+            detectors[f"{signal}, all steps"] = steps.mean(1)
+        if rows.evidence.notna().all():
+            detectors["watch's evidence"] = rows.evidence.to_numpy()
+        ordinary = rows.kind == "ordinary"
+        tasks = {f"{k} prompts": (rows.kind == k, ordinary) for k in rows.kind[~ordinary].unique()}
+        tasks["copies"] = rows.similarity > threshold, rows.similarity <= threshold
+        for (task, (positive, negative)), name in product(tasks.items(), detectors):
+            if positive.any() and negative.any():
+                used = (positive | negative).to_numpy()
+                yield task, name, positive.to_numpy()[used], detectors[name][used]
+
+
+def detection_table(folder: Path) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "detecting": task,
+            "detector": name,
+            "positives": labels.sum(),
+            "negatives": len(labels) - labels.sum(),
+        }
+        | metrics.detection(labels, scores)
+        for task, name, labels, scores in detection_scores(folder)
+    )
+
+
+def mean_magnitudes(
+    folder: Path, chosen: pd.DataFrame
+) -> dict[tuple[str, ...], tuple[Array, Array]]:
+    """Timesteps and mean m by kind and curve, at the chosen points. Traces are streamed."""
+    sums: dict[tuple[str, ...], list[Any]] = {}
+    columns = ["kind", *POINT, "timesteps", "magnitudes"]
+    with pq.ParquetFile(folder / FILE_NAME) as file:
+        for batch in file.iter_batches(4096, columns=columns):
+            rows = batch.to_pandas().fillna({"ramp": ""}).merge(chosen[POINT].drop_duplicates())
+            for key, group in rows.groupby(["kind", "method", "signal", "ramp"], sort=False):
+                total = sums.setdefault(key, [group.timesteps.iloc[0], 0, 0])
+                total[1] += np.stack(group.magnitudes.to_list()).sum(0)
+                total[2] += len(group)
+    return {key: (timesteps, total / count) for key, (timesteps, total, count) in sums.items()}
