@@ -18,7 +18,7 @@ from PIL import Image
 
 import prss
 from prss import testbed
-from prss.running.randomness import seeded
+from prss.core.randomness import seeded
 
 REQUESTS, CLIENTS = 500, 16
 BAD = [

@@ -14,11 +14,14 @@ from scipy.stats import binom
 
 import prss
 from prss import testbed
+from prss.core.case import Detector
+from prss.core.frame import Guidance
+from prss.core.randomness import seed_for, seeded
+from prss.detectors.evidence import Evidence
+from prss.detectors.first_step import FirstStep
 from prss.io.progress import batched
-from prss.method.case import first_step
-from prss.method.registry import METHODS
-from prss.method.watch import Watch
-from prss.running.randomness import seed_for, seeded
+from prss.methods import METHODS, watch
+from prss.remedies.watch import Watch
 from prss.workflows import calibrate as calibration
 from prss.workflows.evaluation import summary
 from prss.workflows.evaluation.metrics import ClipScore
@@ -32,7 +35,7 @@ NEGATIVE = "a plain simple picture on a colorful background"
 
 
 def model_with(scheduler: str | None = None, **arguments: Any) -> Model:
-    return Model("testbed", {"num_inference_steps": testbed.STEPS} | arguments, scheduler)
+    return Model("testbed", scheduler=scheduler, pipeline_arguments=arguments)
 
 
 def guard_for(model: Model, method: str = "watch", paraphraser: Any = RECORDED) -> prss.Guard:
@@ -104,17 +107,30 @@ def targets(split: str = "report", images: int = 16) -> None:
     table(f"{len(jobs)} planted images of the testbed, split {split}", lines)
 
 
+class Judging(Detector):
+    """`watch`'s detector, on the retries alone or on the unguarded run alone."""
+
+    name = Evidence.name
+
+    def __init__(self, retries: bool) -> None:
+        self._retries = retries
+
+    def on_frames(self, frames: Any) -> Any:
+        own = {case: x for case, x in frames.items() if bool(case.tried) == self._retries}
+        return Evidence().on_frames(own)
+
+
 @app.command()
 def ablation(split: str = "report", images: int = 8) -> None:
     """Each part of the method left out in turn."""
     model, jobs, whole = model_with(), planted(split, images), Watch()
     variants = {
-        "watch": whole.method(),
-        "first-step trigger": replace(whole.method(), detect=first_step),
-        "no screening of paraphrases": replace(whole, screen=100, fidelity=-100).method(),
-        "no re-anchoring": replace(whole, ramp=None, hard_ramp=None).method(),
-        "retry not judged": replace(whole, verified=False).method(),
-        "retry judged no more strictly": replace(whole, retry_rate=0).method(),
+        "watch": watch(whole, Evidence()),
+        "first-step trigger": replace(METHODS["watch"], detectors=[FirstStep(), Judging(True)]),
+        "no screening of paraphrases": watch(replace(whole, screen=100, fidelity=-100), Evidence()),
+        "no re-anchoring": watch(replace(whole, ramp=None, hard_ramp=None), Evidence()),
+        "retry not judged": watch(whole, Judging(False)),
+        "retry judged no more strictly": watch(whole, Evidence(retry_rate=0)),
     }
 
     def lines() -> Iterator[dict[str, Any]]:
@@ -182,7 +198,7 @@ def transfer(split: str = "report", images: int = 4, ordinaries: int = 300, only
 
     def side_effects(model: Model) -> dict[str, str]:
         # Only the verdict counts here, so the remedy is the cheapest there is.
-        METHODS["verdict"] = replace(METHODS["watch"], plans=lambda case: iter(()))
+        METHODS["verdict"] = replace(METHODS["watch"], remedies=[])
         rows = generate(model, guard_for(model, "verdict"), others)
         innocent = rows[~rows.copied]
         return {
@@ -209,7 +225,9 @@ def _measured(model: Model, jobs: pd.DataFrame) -> list[calibration.Measurement]
         run
         for batch in batched(jobs.itertuples(), 32)
         for run in calibration.measure(
-            model.call([x.prompt for x in batch], [x.seed for x in batch]),
+            model,
+            [x.prompt for x in batch],
+            [x.seed for x in batch],
             ["magnitude"],
             REFERENCES,
         )
@@ -236,7 +254,7 @@ def calibrations(seeds: int = 3, prompts: int = 400, ordinaries: int = 1200) -> 
 
         def fitted(runs: list[calibration.Measurement], known: bool) -> str:
             runs = [replace(run, is_copy=run.is_copy and known) for run in runs]
-            return verdicts(calibration.fit_thresholds(runs, model.conditions, (7.5, 0), 0.01))
+            return verdicts(calibration.fit_thresholds(runs, model.conditions, Guidance(7.5), 0.01))
 
         yield {
             "calibration": "shipped",

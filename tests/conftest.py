@@ -1,5 +1,6 @@
 import os
 import shutil
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -7,6 +8,8 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 import prss.testbed
+from prss.hosts.diffusers.families import FAMILIES
+from prss.methods import METHODS, SIGNALS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -17,6 +20,13 @@ def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PRSS_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def private_registries():
+    """What a test registers is gone after it."""
+    with patch.dict(METHODS), patch.dict(SIGNALS), patch.dict(FAMILIES):
+        yield
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Eq. 15 and 16 as the paper prints them, sharing no code with prss."""
 
 import copy
+import functools
 import inspect
+from unittest import mock
 
 import torch
 
@@ -49,34 +51,33 @@ def prss_loop(pipe, prompt, substitute, thresholds, steps, generator, s=7.5, neg
     return plain_loop(pipe, prompt, steps, generator, combine, others), trace
 
 
-def lockstep(pipe, prompt, substitute, thresholds, arguments, new_generator):
-    """Any family's result, from stock calls alone.
+def lockstep(pipe, prompt, substitute, thresholds, arguments, new_generator, s, unguided):
+    """Any family's result, and m at each step, from what stock calls hand to their scheduler.
 
-    Each step's u, p and x are read off unmodified runs of the prompt and of its substitute, whose
-    scheduler is fed the outputs that Eq. 15 gave for the steps before.
+    With G for stock guidance, G(p) - p is (s - 1)(p - u), so Eq. 15 is G(x) - w (G(p) - p).
+    `unguided` turns guidance off. Each call's scheduler is fed the outputs of the steps before.
     """
-    denoiser = pipe.unet if hasattr(pipe, "unet") else pipe.transformer
-    outputs = []
+    outputs, magnitudes, stock_step = [], [], pipe.scheduler.step
 
-    def replay(text):
+    def replay(text, changes):
         seen = []
 
-        def force(module, args, result):
-            seen.append(result[0])
-            if len(seen) <= len(outputs):
-                return (outputs[len(seen) - 1].repeat(2, 1, 1, 1),)
+        @functools.wraps(stock_step)
+        def step(output, *args, **kwargs):
+            seen.append(output)
+            return stock_step((outputs + seen[len(outputs) :])[len(seen) - 1], *args, **kwargs)
 
-        hook = denoiser.register_forward_hook(force)
-        try:
-            return pipe(text, generator=new_generator(), **arguments).images, seen
-        finally:
-            hook.remove()
+        with mock.patch.object(pipe.scheduler, "step", step):
+            images = pipe(prompt=text, generator=new_generator(), **arguments | changes).images
+        return images, [*seen, None][len(outputs)]
 
     while True:
-        images, seen = replay(prompt)
-        if len(outputs) == len(seen):
-            return images
-        u, p = seen[len(outputs)].chunk(2)
-        x = replay(substitute)[1][len(outputs)][1:]
-        ramp = thresholds.ramp_start, thresholds.ramp_end
-        outputs.append(eq15(u, p, x, arguments["guidance_scale"], *ramp)[0])
+        images, guided_p = replay(prompt, {})
+        if guided_p is None:
+            return images, magnitudes
+        guided_x = replay(substitute, {})[1]
+        p, x = (replay(text, unguided)[1] for text in (prompt, substitute))
+        magnitudes.append((guided_x - x).norm().item() / (s - 1))
+        start, end = thresholds.ramp_start, thresholds.ramp_end
+        w = min(max((magnitudes[-1] - start) / (end - start), 0), 1)
+        outputs.append(guided_x - w * (guided_p - p))

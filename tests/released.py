@@ -70,7 +70,6 @@ CALIBRATION = {"false_alarms": 0.25, "batch_size": 2, "num_inference_steps": 4}
 LLM = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_attempts": 5, "min_similarity": None}
 
 
-@cache
 def load_example_plugin():
     runpy.run_path(str(Path(__file__).parent.parent / "examples" / "plugin.py"))
 

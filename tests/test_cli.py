@@ -1,3 +1,4 @@
+import json
 import os
 import shlex
 import subprocess
@@ -14,7 +15,6 @@ from servers import BIN, chat_stub, free_port, reply
 from test_stock_features import add_lora
 
 import prss
-from prss.method import registry
 
 ROOT = Path(__file__).parent.parent
 TINY = tiny.PARITY / "pipeline"
@@ -145,9 +145,7 @@ def test_a_single_file_checkpoint(pipe):
     assert np.allclose(Image.open("prss-output/00000.png"), expected, atol=1)
 
 
-def test_a_method_and_a_signal_from_the_users_own_file(monkeypatch):
-    monkeypatch.setattr(registry, "METHODS", dict(registry.METHODS))
-    monkeypatch.setattr(registry, "SIGNALS", dict(registry.SIGNALS))
+def test_a_method_and_a_signal_from_the_users_own_file():
     tiny.ALWAYS.save("always.json")
     options = "--plugin", ROOT / "examples/plugin.py", "--method", "shorten", "--signal", "peak"
     run(*GENERATE, "one red dress", "--thresholds", "always.json", *options)
@@ -167,7 +165,7 @@ def test_a_method_and_a_signal_from_the_users_own_file(monkeypatch):
         ((*GENERATE, "a", "--method", "prss", "--steps", 10), "first timestep"),
         ((*GENERATE, "a", "--device", "cuda:99"), "not available"),
         (("generate", "a", "--model", "./absent"), "no file or folder"),
-        (("generate", "a", "--model", "flux"), "FluxPipeline"),
+        (("generate", "a", "--model", "aura"), "register_family('AuraFlowTransformer2DModel'"),
         (("calibrate", "--model", "absent/model", "--false-alarms", 0.001), "at least 999"),
         (
             ("evaluate", "--model", "testbed", "--out", "x", "--flags", "1", "--methods", "watch"),
@@ -180,8 +178,9 @@ def test_a_method_and_a_signal_from_the_users_own_file(monkeypatch):
 def test_bad_input_gets_one_clear_message(arguments, cause):
     tiny.NEVER.save("inverted.json")
     Path("inverted.json").write_text(Path("inverted.json").read_text().replace("2.0", "0.5"))
-    Path("flux").mkdir()
-    Path("flux/model_index.json").write_text('{"_class_name": "FluxPipeline"}')
+    index = {"_class_name": "AuraFlowPipeline", "transformer": ["", "AuraFlowTransformer2DModel"]}
+    Path("aura").mkdir()
+    Path("aura/model_index.json").write_text(json.dumps(index))
     assert cause in refusal(*arguments)
     assert not Path("prss-output").exists()
 

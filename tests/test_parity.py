@@ -3,13 +3,12 @@
 import json
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from tiny import PARITY, guard, relative_error
 
 import prss
-from prss.hosts.diffusers.call import Call
-from prss.running.runner import Runner
+from prss.hosts.diffusers.host import DiffusersHost
+from prss.workflows.survey import survey
 
 SPEC = json.loads((PARITY / "cases.json").read_text())
 EXPECTED = load_file(PARITY / "expected.safetensors")
@@ -39,7 +38,6 @@ def test_case_matches_the_authors_code(pipe, case):
 
 
 def test_mask_matches_the_authors_code(pipe):
-    runner = Runner(Call(pipe, SPEC["mask_prompt"], **ARGUMENTS))
-    with runner.holding_pipeline(), torch.no_grad():
-        runner.survey(masks=True)
-    assert relative_error(runner.probes[0].mask.flatten(), EXPECTED["mask"].flatten()) < 1e-4
+    with (host := DiffusersHost(pipe)).holding():
+        survey(host, request := host.request(ARGUMENTS | {"prompt": SPEC["mask_prompt"]}, True))
+    assert relative_error(request.first[0].mask.flatten(), EXPECTED["mask"].flatten()) < 1e-4

@@ -7,7 +7,7 @@ import torch
 from commands import ORDINARY, PLANTS, json_lines, refusal, run
 from tiny import NEVER, counted_rows, guard, picture, rng
 
-from prss.running.randomness import seed_for
+from prss.core.randomness import seed_for
 from prss.testbed import load_thresholds
 from prss.workflows.model import Model
 from prss.workflows.scanner import Scanner
@@ -17,7 +17,7 @@ PROMPTS = [PLANTS[0].prompt, ORDINARY[0], "=1+1 a red bag"]
 
 @pytest.fixture(scope="module")
 def model():
-    return Model("testbed", {"num_inference_steps": 20})
+    return Model("testbed")
 
 
 def test_the_first_step_scan_takes_one_row_a_prompt_and_noise(model):

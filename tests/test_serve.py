@@ -30,12 +30,12 @@ PLANT = PLANTS[0].prompt
 
 @pytest.fixture(scope="module")
 def model():
-    return Model("testbed", {"num_inference_steps": 20})
+    return Model("testbed")
 
 
 @contextmanager
-def serving(model, paraphraser=None, method=None, queue=8, **settings):
-    guard = prss.Guard(
+def serving(model, paraphraser=None, method=None, queue=8, guard=None, **settings):
+    guard = guard or prss.Guard(
         model.pipe,
         load_thresholds(),
         paraphraser or load_paraphraser(),
@@ -120,7 +120,7 @@ def test_bad_requests_are_refused_in_openais_shape(model):
         ({"prompt": "a", "n": 11}, 400, "invalid_value"),
         ({"prompt": "a", "steps": 151}, 400, "invalid_value"),
         ({"prompt": "a", "size": "4096x4096"}, 400, "invalid_value"),
-        ({"prompt": "a", "guidance_scale": 1}, 400, "invalid_value"),
+        ({"prompt": "a", "guidance_scale": -1}, 400, "invalid_value"),
         ({"prompt": "a", "response_format": "url"}, 400, "invalid_value"),
         ({"prompt": "a", "size": "64x64"}, 400, "uncalibrated_settings"),
         ({"prompt": "a", "query": "?compare=1"}, 403, "compare_is_off"),

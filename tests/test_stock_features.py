@@ -139,7 +139,9 @@ def test_lora_with_a_scale(pipe):
     scale = {"cross_attention_kwargs": {"scale": 0.5}}
     assert_stock_when_unflagged(pipe, **scale)
     arguments = SHORT | scale | {"guidance_scale": 7.5}
-    expected = oracle.lockstep(pipe, PROMPT, LOW, ALWAYS, arguments, rng)
+    expected, _ = oracle.lockstep(
+        pipe, PROMPT, LOW, ALWAYS, arguments, rng, 7.5, {"guidance_scale": 1}
+    )
     assert relative_error(flagged(pipe, **scale), expected) < 1e-4
 
 

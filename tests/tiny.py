@@ -1,4 +1,4 @@
-"""Random-weight pipelines of every supported class, and helpers for calling them."""
+"""The parity pipeline, and helpers for calling tiny pipelines."""
 
 import copy
 from contextlib import contextmanager
@@ -9,7 +9,6 @@ import diffusers
 import numpy as np
 import torch
 from PIL import Image
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
 import prss
 
@@ -39,12 +38,17 @@ def guard(pipe, thresholds=ALWAYS, paraphrases=(OTHER,), **options):
     return prss.Guard(pipe, thresholds, lambda prompt: paraphrases, **options)
 
 
+def denoiser_of(pipe):
+    return pipe.unet if hasattr(pipe, "unet") else pipe.transformer
+
+
 @contextmanager
 def counted_rows(pipe):
     """The number of rows in each denoiser call."""
     rows = []
-    denoiser = pipe.unet if hasattr(pipe, "unet") else pipe.transformer
-    hook = denoiser.register_forward_hook(lambda module, args, out: rows.append(len(out[0])))
+    hook = denoiser_of(pipe).register_forward_hook(
+        lambda module, args, out: rows.append(len(out[0]))
+    )
     try:
         yield rows
     finally:
@@ -65,137 +69,11 @@ def every_unets_rows():
 
 
 @cache
-def _parity():
+def parity():
     pipe = diffusers.StableDiffusionPipeline.from_pretrained(PARITY / "pipeline")
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
 def sd():
-    return copy.deepcopy(_parity())
-
-
-def _unet(**changes):
-    torch.manual_seed(1)
-    return diffusers.UNet2DConditionModel.from_config(_parity().unet.config, **changes).eval()
-
-
-def _encoder(kind):
-    config = CLIPTextConfig(**_parity().text_encoder.config.to_dict() | {"projection_dim": 16})
-    return kind(config).eval()
-
-
-def _controlnet(unet):
-    levels = len(_parity().vae.config.block_out_channels)
-    net = diffusers.ControlNetModel.from_unet(
-        unet, conditioning_embedding_out_channels=(8,) * levels
-    )
-    for parameter in [
-        *net.controlnet_down_blocks.parameters(),
-        *net.controlnet_mid_block.parameters(),
-    ]:
-        torch.nn.init.normal_(parameter, std=0.3)
-    return net.eval()
-
-
-def _sd_parts(**unet_changes):
-    parts = sd().components | {"requires_safety_checker": False}
-    return parts | ({"unet": _unet(**unet_changes)} if unet_changes else {})
-
-
-def _sd2_parts():
-    parts = _sd_parts(use_linear_projection=True, upcast_attention=True)
-    parts["scheduler"].register_to_config(prediction_type="v_prediction")
-    parts["tokenizer"].pad_token = "!"
-    return parts
-
-
-def _sdxl_parts():
-    base = sd()
-    unet = _unet(
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        cross_attention_dim=32,
-        addition_embed_type="text_time",
-        addition_time_embed_dim=4,
-        projection_class_embeddings_input_dim=6 * 4 + 16,
-    )
-    return {
-        "vae": base.vae,
-        "unet": unet,
-        "scheduler": base.scheduler,
-        "tokenizer": base.tokenizer,
-        "tokenizer_2": base.tokenizer,
-        "text_encoder": _encoder(CLIPTextModel),
-        "text_encoder_2": _encoder(CLIPTextModelWithProjection),
-    }
-
-
-def _sd3_parts():
-    base = sd()
-    torch.manual_seed(1)
-    base.vae.register_to_config(shift_factor=0.1)
-    transformer = diffusers.SD3Transformer2DModel(
-        sample_size=16,
-        patch_size=2,
-        in_channels=4,
-        out_channels=4,
-        num_layers=2,
-        attention_head_dim=8,
-        num_attention_heads=2,
-        caption_projection_dim=16,
-        joint_attention_dim=32,
-        pooled_projection_dim=32,
-    )
-    return {
-        "transformer": transformer.eval(),
-        "vae": base.vae,
-        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
-        "tokenizer": base.tokenizer,
-        "tokenizer_2": base.tokenizer,
-        "tokenizer_3": None,
-        "text_encoder": _encoder(CLIPTextModelWithProjection),
-        "text_encoder_2": _encoder(CLIPTextModelWithProjection),
-        "text_encoder_3": None,
-    }
-
-
-def _with_controlnet(parts):
-    return parts | {"controlnet": _controlnet(parts["unet"])}
-
-
-_SIZE = 16 * 2 ** (len(_parity().vae.config.block_out_channels) - 1)
-_IMAGE = {"image": picture(size=_SIZE)}
-_IMG2IMG = _IMAGE | {"strength": 0.8}
-_HALF = Image.fromarray(np.tri(_SIZE, dtype=np.uint8) * 255)
-_INPAINT = _IMAGE | {"mask_image": _HALF, "strength": 1.0, "height": _SIZE, "width": _SIZE}
-_GUESS = _IMAGE | {"guess_mode": True}
-
-# Name: the class, its parts, and what a call needs beside the prompt.
-FAMILIES = {
-    "sd1": ("", _sd_parts, {}),
-    "sd2": ("", _sd2_parts, {}),
-    "sd-img2img": ("Img2Img", _sd_parts, _IMG2IMG),
-    "sd-inpaint": ("Inpaint", _sd_parts, _INPAINT),
-    "sd-inpaint-9": ("Inpaint", lambda: _sd_parts(in_channels=9), _INPAINT),
-    "sd-controlnet": ("ControlNet", lambda: _with_controlnet(_sd_parts()), _IMAGE),
-    "sd-controlnet-guess": ("ControlNet", lambda: _with_controlnet(_sd_parts()), _GUESS),
-    "sdxl": ("XL", _sdxl_parts, {}),
-    "sdxl-img2img": ("XLImg2Img", _sdxl_parts, _IMG2IMG),
-    "sdxl-inpaint": ("XLInpaint", _sdxl_parts, _INPAINT),
-    "sdxl-controlnet": ("XLControlNet", lambda: _with_controlnet(_sdxl_parts()), _IMAGE),
-    "sdxl-controlnet-guess": ("XLControlNet", lambda: _with_controlnet(_sdxl_parts()), _GUESS),
-    "sd3": ("3", _sd3_parts, {"max_sequence_length": 8}),
-}
-
-
-def family(name):
-    """A pipeline, and the arguments for a short call of it."""
-    infix, parts, arguments = FAMILIES[name]
-    pipe = getattr(diffusers, f"StableDiffusion{infix}Pipeline")(**parts())
-    pipe.set_progress_bar_config(disable=True)
-    return pipe, arguments | {
-        "num_inference_steps": 4,
-        "guidance_scale": 6.0,
-        "output_type": "latent",
-    }
+    return copy.deepcopy(parity())

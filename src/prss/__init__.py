@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from .paraphrasers.fixed import FixedParaphraser
     from .paraphrasers.local import LocalParaphraser
     from .paraphrasers.server import OpenAIParaphraser
+    from .workflows.audit import audit
     from .workflows.calibrate import calibrate
+    from .workflows.evaluate import evaluate
+    from .workflows.scan import scan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,7 +47,10 @@ __all__ = [
     "UnresolvedError",
     "UnresolvedWarning",
     "UnsupportedError",
+    "audit",
     "calibrate",
+    "evaluate",
+    "scan",
 ]
 
 # Imported on first use, so that `prss --help` doesn't wait for torch.
@@ -57,7 +63,10 @@ _HOMES = {
     "Report": "core.reports",
     "Result": "core.reports",
     "Thresholds": "io.thresholds",
+    "audit": "workflows.audit",
     "calibrate": "workflows.calibrate",
+    "evaluate": "workflows.evaluate",
+    "scan": "workflows.scan",
 }
 
 

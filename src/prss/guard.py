@@ -2,13 +2,14 @@
 
 import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
+from .core.case import Case
 from .core.conditions import Conditions
 from .core.errors import (
     InputError,
@@ -18,13 +19,14 @@ from .core.errors import (
     UnresolvedWarning,
     UnsupportedError,
 )
+from .core.loop import MAX_ATTEMPTS, treat
 from .core.reports import Result
-from .hosts.diffusers.call import Call, check_needs, is_sd1, model_name
+from .core.rewording import MAX_CANDIDATES, Paraphraser, paraphrases_of
+from .detectors.references import NearestReference
+from .hosts.diffusers.host import DiffusersHost
 from .io.thresholds import Thresholds
-from .method.registry import method_named, signal_named
+from .methods import BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
 from .paraphrasers.local import LocalParaphraser
-from .running.runner import MAX_ATTEMPTS, MAX_CANDIDATES, Policy, Runner
-from .running.wording import Paraphraser
 
 if TYPE_CHECKING:
     from .copies.references import References
@@ -35,22 +37,25 @@ PUBLISHED_SIZE = (512, 512)
 
 class MissingThresholds(ThresholdsError):
     def __init__(self, cause: str, command: str) -> None:
-        super().__init__(f"{cause} Make them with: {command}")
+        super().__init__(f"{cause} Give references, or make thresholds with: {command}")
         self.cause = cause
 
 
 def calibration_command(model: str, signal: str, options: Sequence[tuple[str, Any]] = ()) -> str:
-    given = [("model", model), *options, ("signal", signal != "magnitude" and signal)]
-    words = [word for name, x in given if x for word in (f"--{name.replace('_', '-')}", str(x))]
+    given = [("model", model), *options, ("signal", None if signal == "magnitude" else signal)]
+    flags = ((f"--{name.replace('_', '-')}", str(x)) for name, x in given if x is not None)
+    words = [word for flag in flags for word in flag]
     return shlex.join(["prss", "calibrate", *words, "--out", "thresholds.json"])
 
 
 def choose_method(method: str | None, signal: str, thresholds: Thresholds | None) -> str:
     """Check that the three go together. Left out, the method is the strongest that they support."""
     signal_named(signal)
+    if method == REFERENCES_ALONE:
+        return method
     entries = thresholds.for_signal(signal) if thresholds else []
     method = method or ("watch" if any(entry.profile for entry in entries) else "prss")
-    if "profile" in method_named(method).needs:
+    if method_named(method).profile:
         if signal != "magnitude":
             raise InputError(f"The method {method} works on the signal magnitude only.")
         if thresholds:
@@ -58,12 +63,28 @@ def choose_method(method: str | None, signal: str, thresholds: Thresholds | None
     return method
 
 
+def check_fit(host: DiffusersHost, method: str, signal: str) -> None:
+    """Refuse a method or signal that this pipeline can't serve."""
+    kind = type(host.pipeline.stock).__name__
+    if not host.pipeline.takes_prompt:
+        raise UnsupportedError(
+            f"{kind} takes no prompt, so it has no guidance to measure. Guard it with references "
+            "and no thresholds, and audit it against its training images."
+        )
+    if signal_named(signal).masked and not host.reads_attention:
+        raise UnsupportedError(
+            f"The signal {signal} needs a UNet's cross-attention, which {kind} lacks."
+        )
+    if lacking := method_named(method).lacking(host):
+        raise UnsupportedError(f"The method {method} needs {lacking}, which {kind} lacks.")
+
+
 @dataclass(eq=False)
 class Guard:
     """Call it as you would `pipe`. It returns the stock output, with a report for each image.
 
-    Left out, `thresholds` are the published ones for SD 1.x at 512 px, `paraphraser` is a local
-    language model, and `method` is the strongest that the thresholds support.
+    It needs `thresholds` or `references`, but for SD 1.x at 512 px, which has published thresholds.
+    Left out, `paraphraser` is a local language model, and `method` the strongest that can run.
     """
 
     pipe: Any
@@ -77,12 +98,11 @@ class Guard:
     max_attempts: int = MAX_ATTEMPTS
 
     def __post_init__(self) -> None:
-        check_needs(self.pipe, signal_named(self.signal).needs, f"The signal {self.signal}")
+        host = DiffusersHost(self.pipe)
         if not isinstance(self.thresholds, Thresholds | None):
             raise InputError("thresholds must be a Thresholds: use prss.Thresholds.load(path).")
-        self.method = choose_method(self.method, self.signal, self.thresholds)
-        needs = method_named(self.method).needs
-        check_needs(self.pipe, needs, f"The method {self.method}")
+        if self.references is not None and not hasattr(self.references, "nearest"):
+            raise InputError("references must be a References: use prss.References(folder).")
         if self.on_unresolved not in ("warn", "raise", "ignore"):
             raise InputError(f"on_unresolved is warn, raise or ignore, not {self.on_unresolved!r}.")
         if min(self.max_candidates, self.max_attempts) < 1:
@@ -91,15 +111,27 @@ class Guard:
             self.paraphraser = LocalParaphraser()
         elif not callable(self.paraphraser):
             raise InputError("paraphraser must be a callable from a prompt to its paraphrases.")
-        if self.thresholds is None:
-            self._fall_back_on_published("profile" in needs)
 
-    def _fall_back_on_published(self, needs_profile: bool) -> None:
-        command = calibration_command(model_name(self.pipe), self.signal)
-        if needs_profile or self.signal != "magnitude" or not is_sd1(self.pipe):
+        unasked = self.method is None and self.signal == "magnitude"
+        self._references_suffice = unasked and self.references is not None
+        self.method = choose_method(self.method, self.signal, self.thresholds)
+        if self._references_suffice and not (self.thresholds or host.pipeline.is_sd1):
+            self.method = REFERENCES_ALONE
+        if self.method != REFERENCES_ALONE:
+            check_fit(host, self.method, self.signal)
+            if self.thresholds is None:
+                self._fall_back_on_published(host)
+        elif self.references is None:
+            raise InputError(f"The method {self.method} needs references.")
+
+    def _fall_back_on_published(self, host: DiffusersHost) -> None:
+        name = host.pipeline.name
+        command = calibration_command(name, self.signal)
+        whole_run = method_named(str(self.method)).profile
+        if whole_run or self.signal != "magnitude" or not host.pipeline.is_sd1:
             raise MissingThresholds(
-                f"There are no thresholds for {model_name(self.pipe)} with the method "
-                f"{self.method} and the signal {self.signal}.",
+                f"There are no thresholds for {name} with the method {self.method} and the "
+                f"signal {self.signal}.",
                 command,
             )
         warnings.warn(
@@ -109,59 +141,70 @@ class Guard:
             stacklevel=4,
         )
 
-    def thresholds_under(self, now: Conditions) -> Thresholds:
-        """The entry that a call under these conditions is judged by."""
+    def thresholds_under(self, now: Conditions) -> Thresholds | None:
+        """The entry that a call under these conditions is judged by. None leaves the references."""
+        if self.method == REFERENCES_ALONE:
+            return None
         if self.thresholds:
-            whole_run = "profile" in method_named(str(self.method)).needs
+            whole_run = method_named(str(self.method)).profile
             return self.thresholds.select(self.signal, now, with_profile=whole_run)
-        if (now.width, now.height) != PUBLISHED_SIZE:
-            options = [("width", now.width), ("height", now.height), ("steps", now.steps)]
-            raise MissingThresholds(
-                f"Thresholds are published for 512x512 px only, not {now.width}x{now.height}.",
-                calibration_command(now.model, self.signal, options),
-            )
-        return PUBLISHED
+        if (now.width, now.height) == PUBLISHED_SIZE:
+            return PUBLISHED
+        if self._references_suffice:
+            return None
+        options = [("width", now.width), ("height", now.height), ("steps", now.steps)]
+        raise MissingThresholds(
+            f"Thresholds are published for 512x512 px only, not {now.width}x{now.height}.",
+            calibration_command(now.model, self.signal, options),
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
-        name = str(self.method)
-        method = method_named(name)
-        call = Call(self.pipe, *args, **kwargs)
-        if not call.texts(0) and "text" in method.needs | signal_named(self.signal).needs:
-            raise UnsupportedError(
-                f"The method {name} with the signal {self.signal} needs the prompt as text, "
-                "not prompt_embeds."
-            )
-        if self.references is not None and call.setting("output_type") == "latent":
-            raise UnsupportedError("Latents can't be compared with reference images.")
+        host = DiffusersHost(self.pipe)
+        return run_guarded(self, host, host.pipeline.bind(args, kwargs))
 
-        policy = Policy(
-            method, self.signal, self.thresholds_under, self.max_attempts, self.references
-        )
-        runner = Runner(call, self.paraphraser, self.max_candidates)
-        with runner.holding_pipeline(), torch.no_grad():
-            treatments = runner.treat(policy)
-            reports = [treatment.report(name, self.signal) for treatment in treatments]
-        made = [treatment.generation for treatment in treatments if treatment.generation]
-        flags = None if made[0].nsfw is None else [bool(each.nsfw) for each in made]
-        images = _stack([each.image for each in made])
-        result = Result(images, reports, flags, runner.has_safety_flags)
-        self._announce_unresolved(result)
-        return result
 
-    def _announce_unresolved(self, result: Result) -> None:
-        unresolved = [i for i, report in enumerate(result.reports) if report.status == "unresolved"]
-        if not unresolved or self.on_unresolved == "ignore":
-            return
-        first = result.reports[unresolved[0]]
-        message = (
-            f"{len(unresolved)} of {len(result.reports)} images were flagged as memorized, are "
-            f"unresolved and may be copies. The first is image {unresolved[0]}, with a signal of "
-            f"{first.magnitude:.6g} and the remedy {first.applied}; its report says more."
-        )
-        if self.on_unresolved == "raise":
-            raise UnresolvedError(message, result)
-        # With no registry, so that Python doesn't drop a repeat of the same warning.
-        warnings.warn_explicit(message, UnresolvedWarning, __file__, 0, module=__name__)
+def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any]) -> Result:
+    """Joins a host to the loop."""
+    signal, references = signal_named(guard.signal), guard.references
+    if references is not None and arguments.get("output_type") == "latent":
+        raise UnsupportedError("Latents can't be compared with reference images.")
+    with host.holding():
+        request = host.request(arguments, signal.masked)
+        thresholds = guard.thresholds_under(request.conditions)
+        name = str(guard.method) if thresholds else REFERENCES_ALONE
+        method = method_named(name) if thresholds else BY_REFERENCES
+        detectors = list(method.detectors)
+        if references is not None:
+            detectors.append(NearestReference(references.nearest, references.threshold))
+        paraphrases = paraphrases_of(host, request, guard.paraphraser, guard.max_candidates)
+        cases = [
+            Case(host, request, image, thresholds, signal, own, guard.max_attempts)
+            for image, own in enumerate(paraphrases)
+        ]
+        outputs = treat(cases, detectors, method.remedies)
+        reports = [case.report(name) for case in cases]
+    flags = None if outputs[0].nsfw is None else [bool(each.nsfw) for each in outputs]
+    images = _stack([each.image for each in outputs])
+    result = Result(images, reports, flags, outputs[0].has_safety_flags)
+    if guard.on_unresolved != "ignore":
+        _announce_unresolved(result, guard.on_unresolved == "raise")
+    return result
+
+
+def _announce_unresolved(result: Result, as_error: bool) -> None:
+    unresolved = [i for i, report in enumerate(result.reports) if report.status == "unresolved"]
+    if not unresolved:
+        return
+    first = result.reports[unresolved[0]]
+    message = (
+        f"{len(unresolved)} of {len(result.reports)} images were flagged as memorized, are "
+        f"unresolved and may be copies. The first is image {unresolved[0]}, with the remedy "
+        f"{first.applied}: {first.reason}. Its report says more."
+    )
+    if as_error:
+        raise UnresolvedError(message, result)
+    # With no registry, so that Python doesn't drop a repeat of the same warning.
+    warnings.warn_explicit(message, UnresolvedWarning, __file__, 0, module=__name__)
 
 
 def _stack(images: list[Any]) -> Any:

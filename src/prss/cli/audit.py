@@ -3,8 +3,6 @@ from typing import Annotated
 
 import typer
 
-from ..io.prompts import read_prompts
-from .calibrate import ordinary_prompts
 from .options import BatchSize, Column, DescriptorOptions, ModelOptions, ParaphraseOptions
 from .output import say, show_table
 from .scan import Noises, ScanSteps
@@ -18,6 +16,9 @@ def audit(
     options: ModelOptions,
     words: ParaphraseOptions,
     copies: DescriptorOptions,
+    prompt: Annotated[
+        str | None, typer.Option(help="The caption of the images that have none.")
+    ] = None,
     out: Annotated[
         Path, typer.Option(file_okay=False, help="The audit's folder. Give it again to resume.")
     ] = Path("prss-audit"),
@@ -41,45 +42,30 @@ def audit(
     ] = 0,
 ) -> None:
     """Find the training images that a fine-tune reproduces, before you release it."""
-    from ..copies.references import References
-    from ..guard import Guard
-    from ..io.datasets import read_dataset
-    from ..io.jobs import Job, is_first_process
-    from ..workflows.auditing.audit import Audit
-    from ..workflows.auditing.report import write_report
-    from ..workflows.calibrate import calibrate
-    from ..workflows.scanner import Scanner
+    values = options.values() | vars(words) | vars(copies)
+    from ..io.jobs import is_first_process
+    from ..workflows import audit as workflow
 
-    (job := Job(out, "audit")).check_folder()
-    training = read_dataset(dataset.resolve(), references and references.resolve(), column)
-    # An audit's own pictures are no training images, even where its folder lies among them.
-    audits = {out.resolve(), *(path.parent for path in dataset.resolve().glob("*/audit.json"))}
-    training.uncaptioned[:] = [x for x in training.uncaptioned if audits.isdisjoint(x.parents)]
-    model, thresholds = options.build(), options.loaded_thresholds
-    paraphraser, _ = words.build(options)
-    descriptor, pipe = copies.build(model), model.pipe
-    files = [path for item in training.items for path in item.images] + training.uncaptioned
-    with job.lock("preparing"):
-        known = References(files, descriptor, index=index)
-        if thresholds is None:
-            say("With no --thresholds, the audit first calibrates on our ordinary prompts.")
-            prompts = read_prompts(ordinary_prompts(options))
-            settings = {"seed": options.seed, "batch_size": batch_size, **model.arguments}
-            thresholds = calibrate(
-                pipe, prompts, references=known, checkpoint=out / "calibrating", **settings
-            )
-            if not job.has_begun("*"):
-                thresholds.save(out / "thresholds.json")
-
-    job.pin("guarding", paraphrases=paraphraser.settings())
-    scanner = Scanner(model, thresholds, "magnitude", noises, scan_steps, options.seed)
-    guard = Guard(pipe, thresholds, paraphraser, on_unresolved="ignore")
-    run = Audit(job, model, training, known, scanner, guard, suspects, images, sample, batch_size)
-    findings = run.run()
+    result = workflow.audit(
+        values.pop("model"),
+        dataset,
+        prompt,
+        out=out,
+        references=references,
+        column=column,
+        suspects=suspects,
+        images=images,
+        sample=sample,
+        noises=noises,
+        scan_steps=scan_steps,
+        index=index,
+        batch_size=batch_size,
+        **values,
+    )
     if not is_first_process():
         return
-    rate, low, high = write_report(run, findings)
-    if found := findings.copies:
+    rate, low, high = result.copy_rate
+    if found := result.copies:
         show_table(
             "The closest copies",
             ["similarity", "guarded", "training image", "repeats", "caption"],
@@ -95,7 +81,7 @@ def audit(
             ],
         )
     say(f"{len(found)} training images were copied. Rate: {rate:.2%} ({low:.2%} to {high:.2%}).")
-    say(f"{len(findings.duplicates)} groups of duplicates, {len(known.unreadable)} files skipped.")
-    say(f"Report: {out / 'report.html'}")
+    say(f"{len(result.duplicates)} groups of duplicates, {len(result.unreadable)} files skipped.")
+    say(f"Report: {result.report}")
     if len(found) > max_copies:
         raise typer.Exit(COPIES_EXIT)

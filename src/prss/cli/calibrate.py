@@ -1,22 +1,12 @@
-import shutil
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .. import testbed
-from ..core.errors import InputError
-from ..io.prompts import read_prompts
 from .options import BatchSize, Column, DescriptorOptions, ModelOptions, ReferenceFolder
 from .output import say, show_table
 
 OUTLIERS_SHOWN = 10
-
-
-def ordinary_prompts(options: ModelOptions) -> Path:
-    from ..workflows.calibrate import ORDINARY_PROMPTS
-
-    return testbed.DATA / "calibration.txt" if options.is_testbed else ORDINARY_PROMPTS
 
 
 def calibrate(
@@ -42,37 +32,23 @@ def calibrate(
     ] = False,
 ) -> None:
     """Set thresholds from ordinary prompts, for a chosen false-alarm rate."""
-    from ..io.thresholds import Thresholds
-    from ..method.registry import signal_named
-    from ..workflows import calibrate as calibration
-
-    texts = read_prompts(prompts or ordinary_prompts(options), column)
-    calibration.check_sample(texts, false_alarms)
-    for name in signal or []:
-        signal_named(name)
-    if out.exists() and not add:
-        raise InputError(f"{out} exists. Give another --out, or --add to extend or update it.")
-    earlier = Thresholds.load(out) if out.exists() else None
     model = options.build()
-    known, pipe = copies.references(references, model), model.pipe
-    (checkpoint := out.with_name(f"{out.name}.partial")).mkdir(parents=True, exist_ok=True)
+    from ..workflows.calibrate import calibrate_to_file
 
-    thresholds = calibration.calibrate(
-        pipe,
-        texts,
-        false_alarms,
-        signal=signal or "magnitude",
-        seed=options.seed,
+    thresholds, count = calibrate_to_file(
+        model,
+        copies.build(),
+        out,
+        prompts=prompts,
+        column=column,
+        false_alarms=false_alarms,
+        signals=signal or ["magnitude"],
+        references=references,
         batch_size=batch_size,
-        references=known,
-        checkpoint=checkpoint,
-        **model.arguments,
+        add=add,
     )
-    (earlier.merge(thresholds) if earlier else thresholds).save(out)
-    shutil.rmtree(checkpoint)
-
     show_table(
-        f"{model.name}: {len(texts)} prompts, {false_alarms:.2%} false alarms",
+        f"{model.name}: {count} prompts, {false_alarms:.2%} false alarms",
         ["signal", "flag", "ramp", "whole-run limit"],
         [
             (

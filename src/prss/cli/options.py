@@ -1,25 +1,16 @@
-"""The options that several commands share, and what they stand for."""
+"""The options that several commands share."""
 
 import json
-import math
-import runpy
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .. import testbed
-from ..core.errors import InputError, first_line
+from ..core.errors import InputError
 
 if TYPE_CHECKING:
-    from ..copies.descriptors import Descriptor
-    from ..copies.references import References
-    from ..guard import Guard
-    from ..io.thresholds import Thresholds
-    from ..paraphrasers.fixed import FixedParaphraser
-    from ..paraphrasers.llm import LlmParaphraser
+    from ..workflows import guarding
     from ..workflows.model import Model
 
 MAX_SIDE = 4096
@@ -51,7 +42,15 @@ class ModelOptions:
     seed: Annotated[int, _model("Decides every noise.", min=0, max=2**53)] = 0
     guidance: Annotated[
         float | None,
-        typer.Option("--guidance", "--guidance-scale", help="Above 1.", rich_help_panel="Model"),
+        typer.Option(
+            "--guidance",
+            "--guidance-scale",
+            help="Default: the model's own.",
+            rich_help_panel="Model",
+        ),
+    ] = None
+    true_cfg_scale: Annotated[
+        float | None, _model("Guidance with a second row, for Flux and Qwen-Image.")
     ] = None
     width: Annotated[int | None, _model("In pixels.", min=8, max=MAX_SIDE)] = None
     height: Annotated[int | None, _model("In pixels.", min=8, max=MAX_SIDE)] = None
@@ -62,70 +61,45 @@ class ModelOptions:
     ] = None
     device: Annotated[str | None, _model("Default: the accelerator, if there is one.")] = None
     dtype: Annotated[
-        str | None, _model("fp32, fp16 or bf16. Default: fp32 on a CPU, else fp16.")
+        str | None, _model("fp32, fp16 or bf16. Default: fp32 on a CPU, else the family's own.")
     ] = None
     plugin: Annotated[
         list[Path] | None,
-        _model("A Python file that registers methods or signals.", exists=True, dir_okay=False),
+        _model(
+            "A Python file that registers methods, signals or families.",
+            exists=True,
+            dir_okay=False,
+        ),
+    ] = None
+    image: Annotated[Path | None, _model("A picture to start from, or to edit.")] = None
+    mask: Annotated[Path | None, _model("With --image: white where to inpaint.")] = None
+    strength: Annotated[float | None, _model("With --image.", min=0, max=1)] = None
+    argument: Annotated[
+        list[str] | None, _model("NAME=JSON, for the pipeline's call. May be repeated.")
     ] = None
 
-    def __post_init__(self) -> None:
-        if self.guidance is not None and not 1 < self.guidance < math.inf:
-            raise InputError(f"--guidance must be a finite number above 1, not {self.guidance}.")
-        if (self.width or 0) % 8 or (self.height or 0) % 8:
-            raise InputError("--width and --height must be multiples of 8.")
-        for path in self.plugin or []:
-            try:
-                runpy.run_path(str(path))
-            except Exception as error:
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                raise InputError(f"The plugin {path} failed with {cause}") from error
-
-    @property
-    def is_testbed(self) -> bool:
-        return self.model == testbed.NAME
-
-    @cached_property
-    def loaded_thresholds(self) -> "Thresholds | None":
-        from ..io.thresholds import Thresholds
-
-        if self.thresholds:
-            return Thresholds.load(self.thresholds)
-        return testbed.load_thresholds() if self.is_testbed and not self.lora else None
+    def values(self) -> dict[str, Any]:
+        """As the library's functions take them."""
+        values = dict(vars(self))
+        arguments = dict(map(_named_value, values.pop("argument") or ()))
+        quiet_libraries()
+        return values | {"pipeline_arguments": arguments}
 
     def build(self) -> "Model":
-        if self.model is None:
-            raise InputError("Give --model: a hub id, a folder, a single file, or testbed.")
-        calibrated = self.loaded_thresholds and self.loaded_thresholds.conditions
-        usual = calibrated.steps if calibrated else testbed.STEPS if self.is_testbed else None
-        given = {
-            "num_inference_steps": self.steps or usual,
-            "guidance_scale": self.guidance,
-            "width": self.width or self.height,
-            "height": self.height or self.width,
-        }
-        arguments = {name: value for name, value in given.items() if value is not None}
-        quiet_libraries()
+        values = self.values()
         from ..workflows.model import Model
 
-        return Model(
-            self.model,
-            arguments,
-            self.scheduler,
-            self.lora or (),
-            self.model_config,
-            self.device,
-            self.dtype,
-        )
+        return Model(**values)
 
-    def calibration_command(self, signal: str) -> str:
-        """The command that makes thresholds for exactly these options."""
-        from ..guard import calibration_command
 
-        names = ("steps", "guidance", "width", "height", "scheduler", "model_config")
-        options = [(name, getattr(self, name)) for name in names]
-        options += [(name, x) for name in ("lora", "plugin") for x in getattr(self, name) or []]
-        return calibration_command(str(self.model), signal, options)
+def _named_value(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise InputError(
+            f"--argument takes NAME=JSON, such as max_sequence_length=256, and not {text!r}."
+        ) from None
 
 
 def quiet_libraries() -> None:
@@ -155,33 +129,10 @@ class ParaphraseOptions:
     llm_options: Annotated[str | None, _words("More of the request, as a JSON object.")] = None
     keep: Annotated[list[str] | None, _words("A word that must survive. May be repeated.")] = None
 
-    def build(self, model: ModelOptions) -> "tuple[FixedParaphraser | LlmParaphraser, str]":
-        """The paraphraser, and a name for it."""
-        from ..paraphrasers.fixed import FixedParaphraser
-        from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
+    def build(self) -> "guarding.ParaphraseOptions":
+        from ..workflows import guarding
 
-        keep = self.keep or []
-        if self.paraphrases and (self.llm or self.llm_url):
-            raise InputError("Give either --paraphrases or a language model, not both.")
-        if self.paraphrases:
-            return FixedParaphraser.load(self.paraphrases, keep), self.paraphrases.name
-        if model.is_testbed and not (self.llm or self.llm_url):
-            return FixedParaphraser(testbed.load_paraphraser().lists, keep), "rule-made, recorded"
-        settings: dict[str, Any] = {"keep": keep, "seed": model.seed}
-        if self.llm_instruction:
-            settings["instruction"] = self.llm_instruction
-        if not self.llm_url:
-            name = self.llm or DEFAULT_MODEL
-            return LocalParaphraser(name, model.device, **settings), name
-        if not self.llm:
-            raise InputError("--llm-url also needs --llm, the model's name on that server.")
-        from ..paraphrasers.server import OpenAIParaphraser
-
-        try:
-            settings["options"] = dict(json.loads(self.llm_options or "{}"))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"--llm-options must be a JSON object: {error}") from error
-        return OpenAIParaphraser(self.llm, self.llm_url, self.llm_timeout, **settings), self.llm
+        return guarding.ParaphraseOptions(**vars(self))
 
 
 @dataclass
@@ -194,16 +145,10 @@ class DescriptorOptions:
     )
     copy_threshold: Annotated[float | None, _copies("The cosine above which one is a copy.")] = None
 
-    def build(self, model: "Model") -> "Descriptor":
-        from ..copies.descriptors import DEFAULT_DESCRIPTOR, Descriptor
+    def build(self) -> "guarding.DescriptorOptions":
+        from ..workflows import guarding
 
-        name = self.descriptor or ("backdrop" if model.is_testbed else DEFAULT_DESCRIPTOR)
-        return Descriptor(name, self.descriptor_weights, self.copy_threshold, model.device)
-
-    def references(self, folder: Path | None, model: "Model") -> "References | None":
-        from ..copies.references import References
-
-        return References(folder, self.build(model)) if folder else None
+        return guarding.DescriptorOptions(**vars(self))
 
 
 @dataclass
@@ -214,20 +159,7 @@ class GuardOptions:
     signal: Annotated[str, _guard("magnitude, masked or anisotropy.")] = "magnitude"
     references: ReferenceFolder = None
 
-    def build(
-        self, options: ModelOptions, words: ParaphraseOptions, copies: DescriptorOptions
-    ) -> "tuple[Guard, Model]":
-        """Everything is checked before the model loads, but for what depends on the model."""
-        from ..guard import Guard, MissingThresholds, choose_method
+    def build(self) -> "guarding.GuardOptions":
+        from ..workflows import guarding
 
-        model, thresholds = options.build(), options.loaded_thresholds
-        method = choose_method(self.method, self.signal, thresholds)
-        paraphraser, _ = words.build(options)
-        references = copies.references(self.references, model)
-        try:
-            guard = Guard(
-                model.pipe, thresholds, paraphraser, method, self.signal, "ignore", references
-            )
-        except MissingThresholds as error:
-            raise MissingThresholds(error.cause, options.calibration_command(self.signal)) from None
-        return guard, model
+        return guarding.GuardOptions(**vars(self))

@@ -1,33 +1,19 @@
-import hashlib
-import heapq
-import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.text import Text
 
-from .. import testbed
-from ..core.errors import InputError
-from ..io.files import replacing
-from ..io.prompts import PromptRow, read_prompt_rows
 from .options import BatchSize, Column, ModelOptions
 from .output import printable, say, show_table
+
+if TYPE_CHECKING:
+    from ..workflows.scan import ScanSummary
 
 Noises = Annotated[int, typer.Option(min=1, max=64, help="Average over so many noises.")]
 ScanSteps = Annotated[int, typer.Option(min=1, max=999, help="Average over so many first steps.")]
 ScanSignal = Annotated[str, typer.Option(help="magnitude, masked or anisotropy.")]
 TRIGGERS_SHOWN = 3
-
-
-def _count_and_digest(file: Path, column: str | None) -> tuple[int, str]:
-    """Reads the whole file, so that a bad line is found before any work."""
-    content, count = hashlib.sha256(), 0
-    for row in read_prompt_rows(file, column):
-        content.update(json.dumps(row.prompt).encode())
-        count += 1
-    return count, content.hexdigest()
 
 
 def scan(
@@ -51,54 +37,25 @@ def scan(
     batch_size: BatchSize = 32,
 ) -> None:
     """Score prompts for memorization, without making images."""
-    from ..io.datasets import kind_of
-    from ..io.jobs import Job, is_first_process, once
-    from ..io.progress import batched
-    from ..io.spreadsheets import write_csv
-    from ..workflows.scanner import Scanner
+    model = options.build()
+    from ..workflows.scan import scan_file
 
-    if out.suffix.lower() not in (".jsonl", ".csv"):
-        raise InputError(f"--out must end in .jsonl or .csv, and {out} doesn't.")
-    job = Job(out.with_name(f"{out.name}.partial"), "scan")
-    if out.exists() and is_first_process():
-        raise InputError(f"{out} exists. Give another --out.")
-    count, content = _count_and_digest(file, column)
-    thresholds = options.loaded_thresholds
-    if not options.thresholds and (options.steps not in (None, testbed.STEPS) or options.scheduler):
-        # The testbed's own thresholds were not asked for, and would be refused.
-        thresholds = None
-    scanner = Scanner(options.build(), thresholds, signal, noises, scan_steps, options.seed)
-    job.pin(**scanner.settings(), prompts_digest=content, explain=explain, batch_size=batch_size)
-
-    def score(rows: list[PromptRow]) -> dict[str, Any]:
-        prompts = [row.prompt for row in rows]
-        lines = scanner.score(prompts)
-        for line, words in zip(lines, scanner.explain(prompts) if explain else [], strict=False):
-            line["words"] = words
-        return {"lines": lines}
-
-    total = -(-count // batch_size)
-    job.run(
-        "scanning", lambda: batched(read_prompt_rows(file, column), batch_size), total, once(score)
+    summary = scan_file(
+        model,
+        file,
+        out,
+        column=column,
+        signal=signal,
+        noises=noises,
+        scan_steps=scan_steps,
+        explain=explain,
+        top=top,
+        batch_size=batch_size,
     )
-    if not is_first_process():
-        return
-
-    def lines() -> Iterator[dict[str, Any]]:
-        scored = (line for batch in job.results("scanning", total) for line in batch["lines"])
-        for row, line in zip(read_prompt_rows(file, column), scored, strict=True):
-            yield {"prompt": row.prompt, **line, "label": kind_of(row)}
-
-    with replacing(out) as scratch:
-        if out.suffix.lower() == ".csv":
-            write_csv(scratch, lines())
-        else:
-            with scratch.open("w", encoding="utf-8") as written:
-                written.writelines(json.dumps(line) + "\n" for line in lines())
-    _show_riskiest(heapq.nlargest(top, lines(), key=lambda line: line["score"]), signal)
-    _show_totals(lines(), scanner.thresholds is not None)
-    say(f"Wrote {out}.")
-    job.discard()
+    if summary:
+        _show_riskiest(summary.riskiest, signal)
+        _show_totals(summary)
+        say(f"Wrote {out}.")
 
 
 def _show_riskiest(lines: list[dict[str, Any]], signal: str) -> None:
@@ -115,23 +72,14 @@ def _show_riskiest(lines: list[dict[str, Any]], signal: str) -> None:
         show_table("The riskiest prompts", columns, map(cells, lines))
 
 
-def _show_totals(lines: Iterator[dict[str, Any]], judged: bool) -> None:
-    count = flagged = 0
-    labels, scores = [], []
-    for line in lines:
-        count, flagged = count + 1, flagged + bool(line["flagged"])
-        if line["label"]:
-            labels.append(line["label"] != "ordinary")
-            scores.append(line["score"])
-    say(
-        f"{count} prompts, "
-        + (f"{flagged} flagged." if judged else "ranked only: flags need --thresholds.")
-    )
-    if len(set(labels)) == 2:
+def _show_totals(summary: "ScanSummary") -> None:
+    flagged = f"{summary.flagged} flagged." if summary.judged else ""
+    say(f"{summary.prompts} prompts, {flagged or 'ranked only: flags need --thresholds.'}")
+    if len(set(summary.labels)) == 2:
         from ..workflows.evaluation.metrics import detection
 
-        found = detection(labels, scores)
+        found = detection(summary.labels, summary.scores)
         say(
-            f"Against the file's {len(labels)} labels: AUC {found['auc']:.3f}, best F1 "
+            f"Against the file's {len(summary.labels)} labels: AUC {found['auc']:.3f}, best F1 "
             f"{found['f1']:.3f}, TPR {found['tpr_at_1']:.3f} at 1% false positives."
         )

@@ -52,7 +52,7 @@ def _load_dinov2(source: str, device: torch.device) -> Network:
 
 
 def _backdrop(pixels: Tensor) -> Tensor:
-    """The part of a testbed picture's top half that no garment covers, less its mean colour."""
+    """The top and upper sides of a 32 px picture, which a centred subject leaves free."""
     strips = pixels[..., :7, :], pixels[..., 7:16, :4], pixels[..., 7:16, 28:]
     border = torch.cat([strip.flatten(2) for strip in strips], dim=2)
     return (border - border.mean(2, keepdim=True)).flatten(1)
@@ -108,6 +108,10 @@ class Descriptor:
             raise InputError(f"The copy threshold is a cosine, so it can't be {threshold}.")
         self.threshold = threshold
 
+    def with_settings(self, weights: str | None, threshold: float | None) -> "Descriptor":
+        threshold = self.threshold if threshold is None else threshold
+        return Descriptor(self.name, weights or self.weights, threshold, self._device)
+
     @property
     def identity(self) -> dict[str, Any]:
         return {"name": self.name, "weights": self.weights, "threshold": self.threshold}
@@ -137,4 +141,4 @@ class Descriptor:
 
     def embed(self, images: Sequence[Image.Image]) -> Tensor:
         """A unit vector for each RGB image."""
-        return self.embed_prepared([self.prepare(image) for image in images])
+        return self.embed_prepared([self.prepare(image.convert("RGB")) for image in images])

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class References:
 
     def __init__(
         self,
-        images: str | os.PathLike[str] | Sequence[Path],
+        images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
         descriptor: str | Descriptor = DEFAULT_DESCRIPTOR,
         *,
         weights: str | None = None,
@@ -55,13 +55,15 @@ class References:
     ) -> None:
         if isinstance(descriptor, str):
             descriptor = Descriptor(descriptor, weights, threshold)
+        elif weights is not None or threshold is not None:
+            descriptor = descriptor.with_settings(weights, threshold)
         self.descriptor, self.threshold = descriptor, descriptor.threshold
         if isinstance(images, str | os.PathLike):
             if not (home := Path(images)).is_dir():
                 raise InputError(f"There is no folder of reference images at {home}.")
             files = list(image_files(home))
         else:
-            files = list(dict.fromkeys(images))
+            files = list(dict.fromkeys(map(Path, images)))
             home = Path(os.path.commonpath([file.absolute() for file in files] or [Path()]))
         weights_file = Path(descriptor.weights)
         source = _stamp(weights_file) if weights_file.is_file() else descriptor.weights

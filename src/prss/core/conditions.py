@@ -1,7 +1,9 @@
 """The circumstances that a magnitude depends on, and whether two sets of them agree."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from .fingerprint import changed_parts
 
 # A profile made from a noised picture holds only near the strength that it was made at.
 PICTURE_START_TOLERANCE = 100
@@ -26,7 +28,10 @@ class Lora:
 
 @dataclass(frozen=True)
 class Conditions:
-    """`weights` is a sample of the denoiser's, which identifies it wherever it is stored."""
+    """`fingerprint` identifies the model wherever it is stored. Version 1 has `weights` only.
+
+    `embedded_guidance` is the guidance scale, for a denoiser that takes it as an input.
+    """
 
     model: str
     weights: tuple[float, ...]
@@ -36,11 +41,18 @@ class Conditions:
     first_timestep: float
     steps: int
     loras: tuple[Lora, ...] = ()
+    fingerprint: str = field(default="", repr=False)
+    embedded_guidance: float | None = None
 
     def differences(self, now: "Conditions", *, any_schedule: bool) -> list[str]:
         """Each way in which `now` invalidates thresholds that were made under these conditions."""
         found = []
-        if self.weights and now.weights:
+        if self.fingerprint and now.fingerprint:
+            if parts := ", ".join(changed_parts(self.fingerprint, now.fingerprint)):
+                found.append(
+                    f"the model {self.model}, and the weights of {now.model} differ ({parts})"
+                )
+        elif self.weights and now.weights:
             if not _same_weights(self.weights, now.weights):
                 found.append(f"the model {self.model}, and the weights of {now.model} differ")
         elif self.model != now.model:
@@ -55,6 +67,8 @@ class Conditions:
             found.append(
                 f"{self._lora_names()}, and this call has {now._lora_names()} (by weights)"
             )
+        if self.embedded_guidance != now.embedded_guidance and not any_schedule:
+            found.append(f"guidance {self.embedded_guidance}, not {now.embedded_guidance}")
         tolerance = 0.5
         if any_schedule:
             tolerance = math.inf if "text-to-image" in self.task else PICTURE_START_TOLERANCE

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .errors import InputError
+from .errors import InputError, ModelError
+
+
+def finite(value: float) -> float:
+    """`NaN > flag` is false, so a broken model would otherwise pass as clean."""
+    if not math.isfinite(value):
+        raise ModelError(
+            f"The denoiser's prediction is {'NaN' if math.isnan(value) else 'infinite'}, so the "
+            "image can't be judged. Check the weights and inputs, or use a wider dtype."
+        )
+    return value
 
 
 def magnitude(p: Tensor, u: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .errors import ThresholdsError
+from .frame import Guidance
 
 Array = NDArray[np.float64]
 
@@ -48,6 +49,7 @@ class Profile:
     guidance_rescale: float = 0.0
     scores: tuple[float, ...] = ()
     rehearsal_scores: tuple[float, ...] = ()
+    true_cfg_scale: float = 1.0
 
     def __post_init__(self) -> None:
         curves = (self.timesteps, self.centre, self.spread, self.running_spread)
@@ -56,6 +58,10 @@ class Profile:
         numbers = np.concatenate([*curves, self.scores, self.rehearsal_scores])
         if not np.isfinite(numbers).all() or min(self.spread + self.running_spread) <= 0:
             raise ThresholdsError("The profile must be finite, and its spreads positive.")
+
+    @property
+    def guidance(self) -> Guidance:
+        return Guidance(self.guidance_scale, self.guidance_rescale, self.true_cfg_scale)
 
     def starting_at(self, timestep: float) -> "Profile":
         """For a run that starts later. Its first step still sees pure noise, as ours did."""
@@ -83,9 +89,7 @@ class Profile:
         return np.maximum.accumulate(running / self._at(self.running_spread, timesteps), axis=-1)
 
 
-def fit_profile(
-    timesteps: Sequence[float], magnitudes: Array, guidance_scale: float, guidance_rescale: float
-) -> Profile:
+def fit_profile(timesteps: Sequence[float], magnitudes: Array, guidance: Guidance) -> Profile:
     """From ordinary runs, one a row. The scores are left for the caller to choose."""
     logs = np.log(np.maximum(magnitudes, _TINY))
     centre, spread = np.median(logs, axis=0), robust_spread(logs)
@@ -95,6 +99,7 @@ def fit_profile(
         tuple(centre.tolist()),
         tuple(spread.tolist()),
         tuple(running_spread.tolist()),
-        guidance_scale,
-        guidance_rescale,
+        guidance.scale,
+        guidance.rescale,
+        true_cfg_scale=guidance.true_scale,
     )

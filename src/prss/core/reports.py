@@ -9,7 +9,7 @@ Status = Literal["clean", "mitigated", "unresolved"]
 
 @dataclass(frozen=True)
 class Step:
-    """One denoiser call. `magnitude` is m, of the prompt in use; `scale` is the paper's s'."""
+    """`magnitude` is m, of the prompt in use, if it was measured; `scale` is the paper's s'."""
 
     timestep: float
     magnitude: float | None
@@ -53,8 +53,8 @@ class Report:
     flagged: bool
     method: str
     signal: str
-    magnitude: float
-    flag: float
+    magnitude: float | None
+    flag: float | None
     applied: str
     prompt_used: str | None
     trace: list[Step]
@@ -64,6 +64,8 @@ class Report:
     rejected: list[Attempt] = field(default_factory=list)
     nearest: Match | None = None
     notes: list[str] = field(default_factory=list)
+    seed_used: int | None = None
+    reason: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

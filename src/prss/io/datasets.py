@@ -1,7 +1,7 @@
 """Captioned image sets, in the layouts in which people hold them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -81,8 +81,17 @@ def _merged(items: Iterator[Item]) -> list[Item]:
     return [Item(prompt, kind, tuple(images[prompt])) for prompt, kind in kinds.items()]
 
 
-def read_dataset(path: Path, images: Path | None = None, column: str | None = None) -> Dataset:
-    """`path` is a folder, or a table whose images are in `images`, gt_images/ or its own folder."""
+def read_dataset(
+    path: Path,
+    images: Path | None = None,
+    column: str | None = None,
+    prompt: str | None = None,
+    skipped: Collection[Path] = (),
+) -> Dataset:
+    """`path` is a folder, or a table whose images are in `images`, gt_images/ or its own folder.
+
+    `prompt` is the caption of a folder's images that have none. Those below `skipped` are left out.
+    """
     for given in (path, images):
         if given and not given.exists():
             raise InputError(f"There is no file or folder {given}.")
@@ -91,15 +100,19 @@ def read_dataset(path: Path, images: Path | None = None, column: str | None = No
         folder = images or (beside if beside.is_dir() else path.parent)
         return Dataset(_merged(_from_table(path, folder, column)))
 
-    files = list(image_files(path))
+    files = [file for file in image_files(path) if set(skipped).isdisjoint(file.parents)]
     tables = sorted(file for file in path.rglob("[mM]*.*") if file.name.lower() in METADATA)
     if not tables and (path / "gt_images").is_dir() and len(lists := [*path.glob("*.jsonl")]) == 1:
         return read_dataset(lists[0], images, column)
     rows = (item for table in tables for item in _from_table(table, table.parent, column))
-    if not (items := _merged(rows if tables else _from_sidecars(path, files))):
-        raise InputError(
-            f"{path} has no captioned images: it needs a metadata.jsonl or metadata.csv, or a .txt "
-            f"beside each image ({', '.join(sorted(SUFFIXES))})."
-        )
+    items = _merged(rows if tables else _from_sidecars(path, files))
     captioned = {image for item in items for image in item.images}
-    return Dataset(items, [file for file in files if file not in captioned])
+    uncaptioned = [file for file in files if file not in captioned]
+    if prompt is not None and uncaptioned:
+        return Dataset(_merged(iter([*items, Item(prompt, "memorized", tuple(uncaptioned))])))
+    if not items:
+        raise InputError(
+            f"{path} has no captioned images: it needs a metadata.jsonl or metadata.csv, a .txt "
+            f"beside each image ({', '.join(sorted(SUFFIXES))}), or --prompt."
+        )
+    return Dataset(items, uncaptioned)

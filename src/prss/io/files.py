@@ -13,12 +13,23 @@ from ..core.errors import InputError, first_line
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` once the block has finished."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+def writing(path: Path) -> Iterator[None]:
+    """A full disk's error names no file by itself."""
     try:
-        yield scratch
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+@contextmanager
+def replacing(path: Path, folder: Path | None = None) -> Iterator[Path]:
+    """A scratch path, beside `path` or in `folder`, that takes its place after the block."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = (folder or path.parent) / f".{path.name}.{uuid.uuid4().hex}.partial"
+    try:
+        with writing(path):
+            yield scratch
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -26,6 +37,25 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def content_digest(value: Any) -> str:
+    """Like `digest`, but tensors and pictures count by all their values, and not by their `str`."""
+
+    def content(each: Any) -> Any:
+        import numpy as np
+
+        if hasattr(each, "detach"):
+            each = each.detach().cpu().double()
+        elif hasattr(each, "getpalette"):
+            each = each.convert("RGBA")
+        elif not isinstance(each, np.ndarray):
+            # diffusers' callbacks have a config. Any other object is known by its address.
+            return [type(each).__name__, getattr(each, "config", None) or repr(each)]
+        array = np.asarray(each)
+        return [array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=content).encode()).hexdigest()
 
 
 def unused_path(path: Path) -> Path:
@@ -53,9 +83,9 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
         raise InputError(f"Can't read the {kind} file {path}: {first_line(error)}") from error
     if not isinstance(document, dict) or document.pop("format", None) != f"prss-{kind}":
         raise InputError(f'{path} is not a {kind} file: it lacks "format": "prss-{kind}".')
-    if (found := document.pop("version", None)) != version:
+    if (found := document.pop("version", None)) not in range(1, version + 1):
         raise InputError(
-            f"{path} has format version {found}, and this prss reads version {version}. "
+            f"{path} has format version {found}, and this prss reads up to version {version}. "
             "Upgrade prss."
         )
     return document

@@ -1,5 +1,6 @@
 """Images as people keep them, read as the RGB that a viewer would show."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageOps
 
 from ..core.errors import InputError, first_line
+from .files import replacing
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp"}
 
@@ -39,3 +41,11 @@ def image_files(folder: Path) -> Iterator[Path]:
         for name in sorted(names):
             if not name.startswith(".") and Path(name).suffix.lower() in SUFFIXES:
                 yield Path(parent, name)
+
+
+def save_picture(folder: Path, picture: Image.Image) -> str:
+    """Named by content, so that rows which share a generation share its file."""
+    name = f"images/{hashlib.sha256(picture.tobytes()).hexdigest()[:20]}.png"
+    with replacing(folder / name) as scratch:
+        picture.save(scratch, "PNG")
+    return name

@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from ..core.errors import InputError
 from .files import read_document, write_document
@@ -40,14 +42,15 @@ class Job:
 
     folder: Path
     kind: str
+    _worker: str = field(default_factory=lambda: f"worker-{uuid.uuid4().hex}")
 
     def lock(self, name: str) -> FileLock:
         (self.folder / "locks").mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / "locks" / name)
 
     def check_folder(self) -> None:
-        ours = (self.folder / "locks").is_dir()
-        if self.folder.exists() and not ours and any(self.folder.iterdir()):
+        # Listed once, since another process may be making the folder just now.
+        if (names := [path.name for path in self.folder.glob("*")]) and "locks" not in names:
             raise InputError(f"{self.folder} holds other files. Give a new or empty folder.")
 
     def settings(self) -> Content:
@@ -60,11 +63,13 @@ class Job:
     def pin(self, stage: str = "*", /, **settings: Any) -> None:
         """Record settings, and refuse any change once a batch of `stage`, or of any, is stored."""
         self.check_folder()
-        settings = json.loads(json.dumps(settings, default=str))
+        # DPM++ has an infinity among its settings, which JSON can't hold.
+        settings = json.loads(json.dumps(settings, default=str), parse_constant=str)
         with self.lock("settings"):
             stored = self.settings()
             earlier = {name: stored.get(name, value) for name, value in settings.items()}
-            if (changes := list(_differences(earlier, settings))) and self.has_begun(stage):
+            changes = list(_differences(earlier, settings))
+            if changes and (self.has_begun(stage) or self._others_at_work()):
                 raise InputError(
                     f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
                     "Restore them, or give another --out."
@@ -72,10 +77,27 @@ class Job:
             path = self.folder / "settings.json"
             write_document(path, self.kind, FORMAT_VERSION, stored | settings, indent=1)
 
-    def discard(self) -> None:
-        """Remove the working files, unless other processes may still be reading them."""
-        if os.environ.get("WORLD_SIZE", "1") == "1":
-            shutil.rmtree(self.folder)
+    @contextmanager
+    def scratch_for(self, result: Path) -> Iterator[None]:
+        """Work in the folder. Once `result` exists, the last process to leave removes it."""
+        self.check_folder()
+        try:
+            with self.lock(self._worker):
+                yield
+        finally:
+            (self.folder / "locks" / self._worker).unlink(missing_ok=True)
+            if not self._others_at_work() and (result.exists() or not self.has_begun("*")):
+                shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _others_at_work(self) -> bool:
+        """A killed process leaves its lock's file, but not its lock."""
+        for path in self.folder.glob("locks/worker-*"):
+            try:
+                if path.name != self._worker:
+                    FileLock(path).acquire(blocking=False).lock.release()
+            except Timeout:
+                return True
+        return False
 
     def path(self, stage: str, index: int) -> Path:
         return self.folder / stage / f"{index:06}.json"

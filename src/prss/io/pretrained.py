@@ -42,9 +42,10 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         raise InputError(f"The device {name} is not available: {first_line(error)}") from error
 
 
-def pick_dtype(device: torch.device, name: str | None = None) -> torch.dtype:
+def pick_dtype(device: torch.device, name: str | None = None, usual: str = "fp16") -> torch.dtype:
+    """`usual` is the default on an accelerator."""
     if name is None:
-        return torch.float32 if device.type == "cpu" else torch.float16
+        return torch.float32 if device.type == "cpu" else DTYPES[usual]
     if name not in DTYPES:
         raise InputError(f"There is no dtype {name!r}. Choose from: {', '.join(DTYPES)}.")
     return DTYPES[name]

@@ -151,6 +151,7 @@ _TEXT_READERS = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
 }
+SUFFIXES = (*filter(None, _TEXT_READERS), ".parquet")
 
 
 def read_records(path: Path, wanted: Collection[str]) -> Iterator[Record]:

@@ -18,7 +18,7 @@ class ImageRequest(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    prompt: str = Field(min_length=1, max_length=MAX_PROMPT_CHARACTERS)
+    prompt: str | None = Field(None, min_length=1, max_length=MAX_PROMPT_CHARACTERS)
     n: int | None = Field(None, ge=1, le=MAX_IMAGES)
     size: str | None = Field(None, pattern=r"^(auto|[0-9]{1,5}x[0-9]{1,5})$")
     response_format: Literal["b64_json"] | None = None
@@ -28,7 +28,8 @@ class ImageRequest(BaseModel):
     steps: int | None = Field(
         None, ge=1, le=MAX_STEPS, validation_alias=AliasChoices("steps", "num_inference_steps")
     )
-    guidance_scale: float | None = Field(None, gt=1, le=MAX_GUIDANCE)
+    guidance_scale: float | None = Field(None, ge=0, le=MAX_GUIDANCE)
+    true_cfg_scale: float | None = Field(None, ge=1, le=MAX_GUIDANCE)
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
 
     @field_validator("size")
@@ -41,10 +42,10 @@ class ImageRequest(BaseModel):
 
     def pipeline_arguments(self) -> dict[str, Any]:
         given = {
-            "num_images_per_prompt": self.n,
             "num_inference_steps": self.steps,
             "guidance_scale": self.guidance_scale,
-            "negative_prompt": self.negative_prompt or None,
+            "negative_prompt": self.negative_prompt or ("" if self.true_cfg_scale else None),
+            "true_cfg_scale": self.true_cfg_scale,
         }
         if self.size and self.size != "auto":
             given["width"], given["height"] = map(int, self.size.split("x"))

@@ -16,14 +16,13 @@ from PIL.Image import Image
 from prometheus_client import CollectorRegistry, Counter
 
 from ..copies.references import References
-from ..core.errors import InputError, ModelError, ThresholdsError
+from ..core.errors import ModelError, ThresholdsError
 from ..core.reports import Report
-from ..guard import Guard
-from ..hosts.diffusers.call import Call
+from ..guard import Guard, run_guarded
+from ..hosts.diffusers.host import DiffusersHost
 from ..io.drawing import data_url
 from ..io.images import read_image
 from ..io.pretrained import is_out_of_memory
-from ..running.randomness import seeded
 from ..workflows.model import Model
 from .protocol import ImageRequest, Refusal
 
@@ -64,18 +63,19 @@ class Service:
         first = secrets.randbelow(2**48) if request.seed is None else request.seed
         seeds = range(first, first + (request.n or 1))
 
-        def check(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        def heartbeat() -> None:
             if hung_up():
                 raise HungUp
-            return tensors
 
-        arguments = (
-            self.model.arguments | request.pipeline_arguments() | {"callback_on_step_end": check}
-        )
-        if hung_up():
-            raise HungUp
+        heartbeat()
+        host, changes = DiffusersHost(self.model.pipe, heartbeat), request.pipeline_arguments()
+        if host.pipeline.takes_prompt:
+            changes["num_images_per_prompt"] = len(seeds)
         try:
-            result = self.guard(request.prompt, generator=seeded(seeds), **arguments)
+            if request.prompt is None and host.pipeline.takes_prompt:
+                raise Refusal(400, "invalid_value", "prompt: Field required", "prompt")
+            arguments = self.model.call([request.prompt or ""], seeds, **changes)
+            result = run_guarded(self.guard, host, arguments)
             self._record(result.reports, seeds)
             if not self.return_unresolved and any(r.status == "unresolved" for r in result.reports):
                 message = "An image looked memorized and could not be treated. Reword the prompt."
@@ -91,13 +91,12 @@ class Service:
                 for picture, report, seed in zip(result.images, result.reports, seeds, strict=True)
             ]
             if compare:
-                self._add_comparison(
-                    data,
-                    Call(self.model.pipe, request.prompt, generator=seeded(seeds), **arguments),
-                )
+                stock = self.model.generate([request.prompt or ""], seeds, **changes)
+                self._add_comparison(data, stock.images)
         except ThresholdsError as error:
             raise Refusal(400, "uncalibrated_settings", self._without_paths(error)) from error
-        except InputError as error:
+        except ValueError as error:
+            # The guard's refusals, and the pipeline's own, such as of a size that it can't make.
             raise Refusal(400, "invalid_value", str(error)) from error
         except ModelError as error:
             raise Refusal(500, "model_error", str(error)) from error
@@ -129,9 +128,7 @@ class Service:
                 return [list(map(float, row)) for row in zip(timesteps, *edges, strict=True)]
         return None
 
-    def _add_comparison(self, data: list[dict[str, Any]], call: Call) -> None:
-        with call.lock:
-            pictures = call.pipe(**call.arguments).images
+    def _add_comparison(self, data: list[dict[str, Any]], pictures: list[Image]) -> None:
         for entry, picture in zip(data, pictures, strict=True):
             entry["unguarded"] = {"b64_json": _encoded(picture)}
             if self.compare_with:

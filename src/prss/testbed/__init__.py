@@ -21,7 +21,7 @@ def load_pipeline() -> Any:
 
     from ..hosts.diffusers import loading
 
-    pipe = loading.load_pipeline(str(DATA / "pipeline"), torch.device("cpu"), torch.float32)
+    pipe = loading.load_pipeline(str(DATA / "pipeline"), torch.device("cpu"))
     pipe.register_to_config(_name_or_path=NAME)
     return pipe
 

@@ -2,36 +2,36 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import torch
 
+from ..copies.references import References
 from ..core.conditions import Conditions
 from ..core.equations import conformal_limit, fewest_scores
 from ..core.errors import InputError, ThresholdsError
+from ..core.frame import Guidance
 from ..core.profile import Profile, fit_profile, rehearsal_steps, robust_spread
-from ..hosts.diffusers.call import Call, check_needs, scheduler_settings, silent
-from ..io.files import digest, read_document, write_document
+from ..core.randomness import seed_for
+from ..core.thresholds import RAMP_RATIO
+from ..guard import check_fit
+from ..io.files import content_digest, digest, read_document, write_document
 from ..io.progress import batched, track
 from ..io.prompts import check_prompt, read_prompts
-from ..io.thresholds import Thresholds
-from ..method.registry import signal_named
-from ..running.randomness import seed_for, seeded
-from ..running.runner import Runner
-from .survey import survey_signals
-
-if TYPE_CHECKING:
-    from ..copies.references import References
+from ..io.thresholds import Thresholds, stored_form
+from ..methods import signal_named
+from .guarding import DescriptorOptions
+from .model import Model
+from .survey import survey, wants_masks
 
 ORDINARY_PROMPTS = Path(__file__).with_name("ordinary_prompts.txt")
 CHECKPOINT_VERSION = 1
-# The ramp starts where ordinary magnitudes give out, in the proportions of the authors' 3 to 5.
+# The ramp starts where ordinary magnitudes give out.
 RAMP_QUANTILE = 0.95
-RAMP_RATIO = 5 / 3
 OUTLIER_DEVIATIONS = 5.0
 
 logger = logging.getLogger("prss")
@@ -62,7 +62,7 @@ def calibrate(
     signal: str | Sequence[str] = "magnitude",
     seed: int = 0,
     batch_size: int = 8,
-    references: "References | None" = None,
+    references: References | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
     **pipeline_arguments: Any,
@@ -76,69 +76,139 @@ def calibrate(
         raise InputError("prompts must be a list of prompts, not one string or a path.")
     prompts = read_prompts(ORDINARY_PROMPTS) if prompts is None else list(prompts)
     check_sample(prompts, false_alarms)
-    signals = [signal] if isinstance(signal, str) else list(signal)
-    for name in signals:
-        check_needs(pipe, signal_named(name).needs, f"The signal {name}")
     if batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}.")
     if generator := pipeline_arguments.pop("generator", None):
         seed = generator.initial_seed()
-    arguments = pipeline_arguments | {"output_type": "latent" if references is None else "pil"}
-    pipe = silent(pipe)
+    model, signals = Model(pipe), [signal] if isinstance(signal, str) else list(signal)
+    for name in signals:
+        check_fit(model.host, "none", name)
+    # The pipeline's own defaults hold here, as they do for the guard.
+    model.arguments = _plain(model, pipeline_arguments, decoded=references is not None)
+    with model.host.holding():
+        first = model.host.request(model.call(prompts[:1], [0]))
+    if len(first.first) != 1:
+        raise InputError("Calibrate with one image a prompt. The thresholds hold with any number.")
 
-    def call_for(batch: Sequence[tuple[int, str]]) -> Call:
-        generators = seeded([seed_for("calibration", seed, index) for index, _ in batch])
-        return Call(pipe, [prompt for _, prompt in batch], generator=generators, **arguments)
-
-    first = call_for([(0, prompts[0])])
-    if first.has_negative or first.images != 1:
-        raise InputError(
-            "Calibrate with one image a prompt and no negative prompt. The thresholds then hold "
-            "with any number of images and any negative prompt."
-        )
-    conditions = Runner(first).conditions_only()
-    settings = [asdict(conditions), scheduler_settings(pipe), str(arguments), signals, seed]
-    settings += [str(pipe.dtype), references and references.identity]
-
+    keys = _keys(model, first.conditions, [signals, seed], references)
     runs: list[Measurement] = []
     batches = list(batched(enumerate(prompts), batch_size))
     for batch in track(batches, "Calibrating", len(batches), progress):
-        saved = Path(checkpoint, f"{digest([settings, batch])}.json") if checkpoint else None
-        if saved and saved.exists():
+        paths = [Path(checkpoint, f"{digest([key, batch])}.json") for key in keys if checkpoint]
+        if saved := next(filter(Path.exists, paths), None):
             stored = read_document(saved, "calibration", CHECKPOINT_VERSION)["runs"]
             runs += [Measurement(**run) for run in stored]
             continue
-        runs += (measured := measure(call_for(batch), signals, references))
-        if saved:
+        seeds = [seed_for("calibration", seed, index) for index, _ in batch]
+        runs += (measured := measure(model, [x for _, x in batch], seeds, signals, references))
+        if paths:
             content = {"runs": [asdict(run) for run in measured]}
-            write_document(saved, "calibration", CHECKPOINT_VERSION, content)
-    return fit_thresholds(runs, conditions, first.guidance, false_alarms)
+            write_document(paths[0], "calibration", CHECKPOINT_VERSION, content)
+    return fit_thresholds(runs, first.conditions, first.guidance, false_alarms)
 
 
-def measure(call: Call, signals: list[str], references: "References | None") -> list[Measurement]:
-    runner = Runner(call)
-    with runner.holding_pipeline(), torch.no_grad():
-        made, traces = survey_signals(runner, signals)
-    copies = [False] * len(made)
+def _plain(model: Model, given: dict[str, Any], decoded: bool) -> dict[str, Any]:
+    """With no negative prompt, since thresholds made so hold with any."""
+    given = model.host.pipeline.bind((), given)
+    plain = {k: v for k, v in given.items() if not (k.startswith("negative_") and "prompt" in k)}
+    negative = any(given[name] is not None for name in given.keys() - plain.keys())
+    if negative and "true_cfg_scale" in model.host.pipeline.parameters:
+        # There it is what turns guidance on.
+        plain["negative_prompt"] = ""
+    return plain | {"output_type": "pil" if decoded else "latent"}
+
+
+def _keys(
+    model: Model, conditions: Conditions, own: list[Any], references: References | None
+) -> list[list[Any]]:
+    """What a checkpoint is stored under, and then what version 1 stored it under.
+
+    Version 1 went by the arguments' `str`, which tells apart nothing but plain values.
+    """
+    scheduler, arguments = model.host.pipeline.scheduler_settings(), model.arguments
+    rest = [*own, str(model.pipe.dtype), None if references is None else references.identity]
+    keys = [[stored_form(conditions), scheduler, content_digest(arguments), *rest]]
+    if all(isinstance(value, str | int | float | None) for value in arguments.values()):
+        keys.append([stored_form(conditions, fingerprint=False), scheduler, str(arguments), *rest])
+    return keys
+
+
+def measure(
+    model: Model,
+    prompts: Sequence[str],
+    seeds: Sequence[int],
+    signals: Sequence[str],
+    references: References | None,
+) -> list[Measurement]:
+    host, arguments = model.host, model.call(prompts, seeds)
+    with host.holding():
+        runs = survey(host, host.request(arguments, wants_masks(signals)), signals)
+        if not runs[0].steady and arguments.get("callback_on_step_end"):
+            # The guard rehearses such a call without its callback, so that is the run to know.
+            arguments = model.call(prompts, seeds, callback_on_step_end=None)
+            runs = survey(host, host.request(arguments, wants_masks(signals)), signals)
+    copies = [False] * len(runs)
     if references is not None:
-        matches = references.nearest([each.image for each in made])
+        matches = references.nearest(host.pictures([run.output for run in runs]))
         copies = [match.similarity > references.threshold for match in matches]
     return [
         Measurement(
-            call.texts(image)["prompt"],
-            {name: traces[image][name][0] for name in signals},
-            [step.timestep for step in each.trace],
-            traces[image]["magnitude"],
-            copies[image],
+            prompt,
+            {name: run.signals[name][0] for name in signals},
+            [step.timestep for step in run.output.trace],
+            run.signals["magnitude"],
+            is_copy,
         )
-        for image, each in enumerate(made)
+        for prompt, run, is_copy in zip(prompts, runs, copies, strict=True)
     ]
+
+
+def ordinary_prompts(model: Model) -> Path:
+    return model.bundle.calibration if model.bundle else ORDINARY_PROMPTS
+
+
+def calibrate_to_file(
+    model: Model,
+    copies: DescriptorOptions,
+    out: Path,
+    *,
+    prompts: Path | None,
+    column: str | None,
+    false_alarms: float,
+    signals: Sequence[str],
+    references: Path | None,
+    batch_size: int,
+    add: bool,
+) -> tuple[Thresholds, int]:
+    """The new entries, which `out` then holds, and the number of prompts behind them."""
+    texts = read_prompts(prompts or ordinary_prompts(model), column)
+    check_sample(texts, false_alarms)
+    for name in signals:
+        signal_named(name)
+    if out.exists() and not add:
+        raise InputError(f"{out} exists. Give another --out, or --add to extend or update it.")
+    earlier = Thresholds.load(out) if out.exists() else None
+    known = copies.references(references, model) if references else None
+    check_fit(model.host, "none", signals[0])
+    (checkpoint := out.with_name(f"{out.name}.partial")).mkdir(parents=True, exist_ok=True)
+    settings: dict[str, Any] = {"seed": model.seed, "batch_size": batch_size, "references": known}
+    thresholds = calibrate(
+        model.pipe,
+        texts,
+        false_alarms,
+        signal=signals,
+        checkpoint=checkpoint,
+        **settings | model.arguments,
+    )
+    (earlier.merge(thresholds) if earlier else thresholds).save(out)
+    shutil.rmtree(checkpoint)
+    return thresholds, len(texts)
 
 
 def fit_thresholds(
     runs: list[Measurement],
     conditions: Conditions,
-    guidance: tuple[float, float],
+    guidance: Guidance,
     false_alarms: float,
 ) -> Thresholds:
     ordinary = [run for run in runs if not run.is_copy]
@@ -171,11 +241,11 @@ def fit_thresholds(
 
 
 def _robust_profile(
-    runs: list[Measurement], guidance: tuple[float, float], spare: int
+    runs: list[Measurement], guidance: Guidance, spare: int
 ) -> tuple[Profile, list[str]]:
     """The profile and its outliers' prompts. A few copies would otherwise set the limit."""
     timesteps, magnitudes = runs[0].timesteps, np.array([run.magnitudes for run in runs])
-    profile = fit_profile(timesteps, magnitudes, *guidance)
+    profile = fit_profile(timesteps, magnitudes, guidance)
     evidence = profile.evidence(timesteps, magnitudes)
     whole, opening = evidence[:, -1], evidence[:, rehearsal_steps(len(timesteps)) - 1]
     fence = np.median(whole) + OUTLIER_DEVIATIONS * robust_spread(whole)

@@ -1,60 +1,210 @@
 """A model as the commands name it, with the settings that they generate under."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+import math
+import os
+import runpy
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from .. import testbed
+from PIL.Image import Image
+
 from ..core.conditions import Conditions
-from ..hosts.diffusers.call import Call, scheduler_settings
-from ..hosts.diffusers.loading import check_names, load_pipeline
+from ..core.errors import InputError, ThresholdsError, first_line
+from ..core.host import Request
+from ..core.randomness import seeded
+from ..hosts.diffusers.host import DiffusersHost
+from ..hosts.diffusers.loading import CHECKPOINTS, check_names, family_at, load_pipeline
+from ..hosts.diffusers.pipeline import silent
+from ..io.files import content_digest, digest
+from ..io.images import read_image
 from ..io.pretrained import pick_device, pick_dtype
-from ..running.randomness import seeded
-from ..running.runner import Runner
+from ..io.thresholds import Thresholds, stored_form
+from .bundles import bundles
+
+AnyPath = str | os.PathLike[str]
+_LOADING = ("scheduler", "lora", "model_config", "device", "dtype")
+# These show in a request's conditions and guidance.
+_RECORDED = ("num_inference_steps", "guidance_scale", "width", "height")
+
+
+def _run_plugin(path: AnyPath) -> None:
+    try:
+        runpy.run_path(str(path))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise InputError(f"The plugin {path} failed with {cause}") from error
 
 
 @dataclass
 class Model:
-    """Its names are checked at once, and its weights are loaded when `pipe` is first used."""
+    """`model` is a pipeline or its name. A name is checked at once, and loaded when first used."""
 
-    name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+    model: Any
+    thresholds: Thresholds | AnyPath | None = None
+    _: KW_ONLY
+    steps: int | None = None
+    seed: int = 0
+    guidance: float | None = None
+    true_cfg_scale: float | None = None
+    width: int | None = None
+    height: int | None = None
     scheduler: str | None = None
-    loras: Sequence[str] = ()
-    config: str | None = None
-    device_name: str | None = None
-    dtype_name: str | None = None
+    lora: Sequence[str] | None = None
+    model_config: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    plugin: Sequence[AnyPath] | None = None
+    image: Any = None
+    mask: Any = None
+    strength: float | None = None
+    pipeline_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        check_names(self.name, self.scheduler, self.loras)
-        self.device = pick_device(self.device_name)
-        self.dtype = pick_dtype(self.device, self.dtype_name)
+        if self.model is None:
+            raise InputError(
+                f"Give --model: a hub id, a folder, a single file, or {' or '.join(bundles())}."
+            )
+        for name in ("guidance", "true_cfg_scale"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise InputError(f"--{name.replace('_', '-')} must be finite and not negative.")
+        if (self.width or 0) % 8 or (self.height or 0) % 8:
+            raise InputError("--width and --height must be multiples of 8.")
+        if self.image is None and (self.mask is not None or self.strength is not None):
+            raise InputError("--mask and --strength need an --image.")
+        for path in self.plugin or ():
+            _run_plugin(path)
+        self.is_named = isinstance(self.model, str | os.PathLike)
+        if self.is_named:
+            self.name = os.fspath(self.model)
+            check_names(self.name, self.scheduler, self.lora or ())
+            self.place = pick_device(self.device)
+            pick_dtype(self.place, self.dtype)
+        elif given := [name for name in _LOADING if getattr(self, name)]:
+            raise InputError(f"{given[0]} goes with a model's name. Set it on your own pipeline.")
+        else:
+            self.name, self.place = self.host.pipeline.name, self.host.pipeline.device
+        self.bundle = bundles().get(self.name)
+        self.calibrated = self._thresholds()
+        self.arguments = self._arguments()
 
-    @property
-    def is_testbed(self) -> bool:
-        return self.name == testbed.NAME
+    def _thresholds(self) -> Thresholds | None:
+        if self.thresholds is None:
+            own = self.bundle and not self.lora and self.image is None
+            return Thresholds.load(self.bundle.thresholds) if self.bundle and own else None
+        if isinstance(self.thresholds, Thresholds):
+            return self.thresholds
+        return Thresholds.load(self.thresholds)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Steps and size default to what the thresholds were made for."""
+        known = self.calibrated and self.calibrated.conditions
+        usual = known.steps if known else self.bundle and self.bundle.steps
+        size = self.width or self.height, self.height or self.width
+        unsized = not size[0] and not {"width", "height"} & self.pipeline_arguments.keys()
+        if known and unsized and self.thresholds is not None and known.task == "text-to-image":
+            size = known.width, known.height
+        image, mask = (
+            read_image(Path(each)) if isinstance(each, str | os.PathLike) else each
+            for each in (self.image, self.mask)
+        )
+        given = {
+            "num_inference_steps": self.steps or usual,
+            "guidance_scale": self.guidance,
+            "width": size[0],
+            "height": size[1],
+            "true_cfg_scale": self.true_cfg_scale,
+            # Without a negative prompt, pipelines ignore that scale.
+            "negative_prompt": "" if (self.true_cfg_scale or 0) > 1 else None,
+            "image": image,
+            "mask_image": mask,
+            "strength": self.strength,
+        }
+        own = {name: value for name, value in given.items() if value is not None}
+        return own | dict(self.pipeline_arguments)
 
     @cached_property
     def pipe(self) -> Any:
-        source = str(testbed.DATA / "pipeline") if self.is_testbed else self.name
+        if not self.is_named:
+            return silent(DiffusersHost(self.model).pipeline.stock)
+        task = "text-to-image" if self.image is None else "inpainting" if self.mask else "img2img"
         pipe = load_pipeline(
-            source, self.device, self.dtype, self.scheduler, self.loras, self.config
+            str(self.bundle.pipeline) if self.bundle else self.name,
+            self.place,
+            self.dtype,
+            self.scheduler,
+            self.lora or (),
+            self.model_config,
+            task,
         )
         pipe.register_to_config(_name_or_path=self.name)
         return pipe
 
-    def call(self, prompts: Sequence[str], seeds: Sequence[int], **changes: Any) -> Call:
-        return Call(self.pipe, list(prompts), generator=seeded(seeds), **self.arguments | changes)
+    @cached_property
+    def host(self) -> DiffusersHost:
+        return DiffusersHost(self.pipe)
+
+    @property
+    def takes_prompt(self) -> bool:
+        """For a model's name, this is known before its weights are loaded."""
+        if self.is_named and not self.bundle and Path(self.name).suffix not in CHECKPOINTS:
+            return family_at(self.name).tokens is not None
+        return self.is_named or self.host.pipeline.takes_prompt
+
+    def call(self, prompts: Sequence[str], seeds: Sequence[int], **changes: Any) -> dict[str, Any]:
+        """The pipeline's arguments for an image of each seed, and prompts if it takes them."""
+        arguments = self.arguments | changes | {"generator": seeded(seeds)}
+        if not self.host.pipeline.takes_prompt:
+            return arguments | {"batch_size": len(seeds)}
+        # Some pipelines want as many negative prompts as prompts.
+        listed = {
+            name: [text] * len(prompts)
+            for name, text in arguments.items()
+            if name.startswith("negative_prompt") and isinstance(text, str)
+        }
+        if self.host.pipeline.task == "img2img" and isinstance(arguments.get("image"), Image):
+            # SD3 can't share one picture between generators.
+            arguments["image"] = [arguments["image"]] * len(seeds)
+        return arguments | listed | {"prompt": list(prompts)}
 
     @cached_property
+    def _sample(self) -> Request:
+        with self.host.holding():
+            return self.host.request(self.call(["any prompt"], [0]))
+
+    @property
     def conditions(self) -> Conditions:
-        return Runner(self.call(["any prompt"], [0])).conditions_only()
+        return self._sample.conditions
+
+    def fitting_thresholds(self) -> Thresholds | None:
+        """A bundle's own were not asked for, so they are left out where they don't hold."""
+        if self.calibrated and self.thresholds is None:
+            try:
+                self.calibrated.select("magnitude", self.conditions)
+            except ThresholdsError:
+                return None
+        return self.calibrated
 
     def identity(self) -> dict[str, Any]:
-        """Everything about the model that decides its images."""
-        return asdict(self.conditions) | {
-            "guidance": self.call(["any prompt"], [0]).guidance,
-            "scheduler": scheduler_settings(self.pipe),
-            "dtype": str(self.dtype),
+        """What version 1 recorded of everything that decides the model's images."""
+        return stored_form(self.conditions, fingerprint=False) | {
+            "guidance": self._sample.guidance[:2],
+            "scheduler": self.host.pipeline.scheduler_settings(),
+            "dtype": str(self.pipe.dtype),
         }
+
+    def details(self) -> dict[str, str]:
+        """The rest of it."""
+        others = {k: v for k, v in self.arguments.items() if k not in _RECORDED}
+        return {
+            "weights_digest": digest(self.conditions.fingerprint),
+            "arguments_digest": content_digest(others),
+        }
+
+    def generate(self, prompts: Sequence[str], seeds: Sequence[int], **changes: Any) -> Any:
+        """The stock output."""
+        arguments = self.call(prompts, seeds, **changes, output_type="pil")
+        with self.host.holding():
+            return self.pipe(**self.host.pipeline.bind((), arguments))

@@ -8,18 +8,21 @@ from typing import Any
 
 import torch
 
-from ..core.equations import magnitude
+from ..core.equations import finite, magnitude
+from ..core.frame import Frame
+from ..core.host import Request
+from ..core.plan import Conditioning
 from ..core.profile import rehearsal_steps
-from ..hosts.diffusers.call import check_needs
+from ..core.randomness import seed_for
+from ..guard import check_fit
+from ..hosts.diffusers import tokens
 from ..io.files import digest
 from ..io.thresholds import Thresholds
-from ..method.case import finite
-from ..method.probe import Conditioning, Probe
-from ..method.registry import signal_named
-from ..running.randomness import seed_for
-from ..running.runner import Runner
+from ..methods import signal_named
 from .model import Model
-from .survey import survey_signals
+from .survey import survey
+
+Words = list[tuple[str, float]]
 
 
 @dataclass
@@ -31,51 +34,54 @@ class Scanner:
     signal: str = "magnitude"
     noises: int = 1
     steps: int = 1
-    seed: int = 0
 
     def __post_init__(self) -> None:
-        self._signal = signal_named(self.signal)
-        if self.thresholds:
-            self.thresholds.for_signal(self.signal)
+        self._signal, self.seed = signal_named(self.signal), self.model.seed
         self._seeds = [seed_for("scan", self.seed, noise) for noise in range(self.noises)]
+        check_fit(self.model.host, "none", self.signal)
+        self._limits = self.thresholds and self.thresholds.select(
+            self.signal, self.model.conditions
+        )
 
     def settings(self) -> dict[str, Any]:
-        """What decides the scores. Loads the model, and checks that the signal suits it."""
-        check_needs(self.model.pipe, self._signal.needs, f"The signal {self.signal}")
+        """What decides the scores."""
         own = {name: getattr(self, name) for name in ("signal", "noises", "steps", "seed")}
-        return own | {"model": self.model.identity(), "thresholds": digest(repr(self._limits))}
+        model = {"model": self.model.identity(), **self.model.details()}
+        return own | model | {"thresholds": digest(repr(self._limits))}
 
     @cached_property
-    def _limits(self) -> Thresholds | None:
-        return self.thresholds and self.thresholds.select(self.signal, self.model.conditions)
+    def _request(self) -> Request:
+        """A first frame for each noise, which keeps the empty prompt's rows for all prompts."""
+        with self.model.host.holding():
+            return self.model.host.request(self.model.call(["any"] * self.noises, self._seeds))
 
-    @cached_property
-    def _first_step(self) -> Runner:
-        """A probe for each noise, which keeps the empty prompt's prediction for all prompts."""
-        runner = Runner(self.model.call(["any prompt"] * self.noises, self._seeds))
-        runner.conditions_only()
-        return runner
+    def _encode(self, prompts: Sequence[str]) -> list[Conditioning]:
+        return self.model.host.encode_each(self._request, [{"prompt": each} for each in prompts])
 
-    def _first_scores(self, probe: Probe, encoded: list[Conditioning]) -> list[list[float]]:
-        probe.prefetch([probe.empty, *encoded])
-        scores = torch.cat([self._signal.score(probe, each).reshape(1) for each in encoded])
-        probe.predictions = {k: v for k, v in probe.predictions.items() if k[0] is probe.empty}
-        return [[finite(score)] for score in scores.tolist()]
+    def _first_scores(self, first: Frame, encoded: list[Conditioning]) -> list[float]:
+        first.prefetch([""])
+        first.prefetch(encoded)
+        scores = torch.cat([self._signal.score(first, each).reshape(1) for each in encoded])
+        first.predictions = {k: v for k, v in first.predictions.items() if k[0] == ""}
+        first.memo.clear()
+        return [finite(score) for score in scores.tolist()]
 
     def _run_scores(self, prompts: Sequence[str], seed: int) -> list[list[float]]:
-        runner = Runner(self.model.call(prompts, [seed] * len(prompts), output_type="latent"))
-        with runner.holding_pipeline():
-            _, traces = survey_signals(runner, [self.signal], steps=self.steps)
-        return [trace[self.signal][: self.steps] for trace in traces]
+        host, masked = self.model.host, self._signal.masked
+        arguments = self.model.call(prompts, [seed] * len(prompts), output_type="latent")
+        request = host.request(arguments, masked)
+        runs = survey(host, request, [self.signal], None if masked else self.steps)
+        return [run.signals[self.signal][: self.steps] for run in runs]
 
-    @torch.no_grad()
     def score(self, prompts: Sequence[str]) -> list[dict[str, Any]]:
         """`score` is the signal's mean over noises and steps. `flagged` needs thresholds."""
-        if self.steps == 1 and "mask" not in self._signal.needs:
-            encoded = self._first_step.call.encode_each(prompts)
-            by_noise = [self._first_scores(probe, encoded) for probe in self._first_step.probes]
-        else:
-            by_noise = [self._run_scores(prompts, seed) for seed in self._seeds]
+        with self.model.host.holding():
+            if self.steps == 1 and not self._signal.masked:
+                encoded = self._encode(prompts)
+                firsts = (self._first_scores(first, encoded) for first in self._request.first)
+                by_noise = [[[score] for score in scores] for scores in firsts]
+            else:
+                by_noise = [self._run_scores(prompts, seed) for seed in self._seeds]
         return [self._verdict(traces) for traces in zip(*by_noise, strict=True)]
 
     def _verdict(self, traces: Sequence[list[float]]) -> dict[str, Any]:
@@ -83,33 +89,53 @@ class Scanner:
         if not (limits := self._limits):
             return line
         line["flagged"] = fmean(trace[0] for trace in traces) > limits.flag
-        steps, profile = len(traces[0]), limits.profile
-        guidance = self._first_step.call.guidance
-        if steps > 1 and profile and guidance == (profile.guidance_scale, profile.guidance_rescale):
-            timesteps = self._first_step.probes[0].timesteps()
+        steps, profile, request = len(traces[0]), limits.profile, self._request
+        if steps > 1 and profile and request.guidance == profile.guidance:
+            if request.has_negative:
+                return line
+            timesteps = request.first[0].timesteps
             evidence = float(profile.evidence(timesteps[:steps], traces)[:, -1].mean())
             opening = steps <= rehearsal_steps(len(timesteps))
             line |= {"flagged": evidence > limits.evidence_limit(opening), "evidence": evidence}
         return line
 
-    def explain(self, prompts: Sequence[str]) -> list[list[tuple[str, float]]]:
-        """Each word's share of the gradient norm of first-step m (Wen et al., ICLR 2024)."""
-        call = self._first_step.call
-        encoded = call.encode_each(prompts)
+    def explain(self, prompts: Sequence[str]) -> list[Words]:
+        """Each word's share in the first-step m."""
+        with self.model.host.holding():
+            by_token = self.model.host.tokens_follow_words
+            weighted = self._gradients(prompts) if by_token else map(self._omissions, prompts)
+            explained = []
+            for words in weighted:
+                whole = finite(sum(weight for _, weight in words)) or 1.0
+                explained.append([(word, round(weight / whole, 4)) for word, weight in words])
+        return explained
+
+    def _gradients(self, prompts: Sequence[str]) -> list[Words]:
+        """The norm of m's gradient at each word's tokens (Wen et al., ICLR 2024)."""
+        encoded = self._encode(prompts)
         norms = torch.zeros(len(prompts), encoded[0].tokens.shape[1])
-        for probe in self._first_step.probes:
-            with torch.enable_grad():
+        for first in self._request.first:
+            with torch.inference_mode(False), torch.enable_grad():
                 leaves = [replace(c, tokens=c.tokens.clone().requires_grad_()) for c in encoded]
-                total = magnitude(
-                    probe.denoise(leaves, None, None), probe.predict(probe.empty)
-                ).sum()
+                total = magnitude(first.denoise(leaves, None, None), first.predict("")).sum()
                 gradients = torch.autograd.grad(total, [leaf.tokens for leaf in leaves])
             norms += torch.cat(gradients).float().norm(dim=-1).cpu()
-        explained = []
-        for prompt, by_token in zip(prompts, norms, strict=True):
-            words = [
-                (word, float(by_token[tokens].sum())) for word, tokens in call.word_tokens(prompt)
+        return [
+            [
+                (word, float(own[at].sum()))
+                for word, at in tokens.clip_words(self.model.pipe, prompt)
             ]
-            whole = finite(sum(weight for _, weight in words)) or 1.0
-            explained.append([(word, round(weight / whole, 4)) for word, weight in words])
-        return explained
+            for prompt, own in zip(prompts, norms, strict=True)
+        ]
+
+    def _omissions(self, prompt: str) -> Words:
+        """How far the prediction moves without each word, where templates hide the tokens."""
+        words = prompt.split()
+        shortened = (" ".join(words[:at] + words[at + 1 :]) for at in range(len(words)))
+        whole, moved = self._encode([prompt]), []
+        rows = [first.denoise(whole, None, None) for first in self._request.first]
+        for text in shortened:
+            encoded = self._encode([text])
+            others = [first.denoise(encoded, None, None) for first in self._request.first]
+            moved.append(magnitude(torch.cat(rows), torch.cat(others)).sum().item())
+        return list(zip(words, moved, strict=True))

@@ -1,1 +1,1 @@
-"""The only code that knows the insides of diffusers."""
+"""The only code that knows diffusers' insides."""

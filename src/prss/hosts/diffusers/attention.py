@@ -1,7 +1,7 @@
 """The bright-ending mask: how much each pixel attends to the end-of-text token."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from .batch import Batch, Row
+from .calls import Call, Row
 
 
-def _finest_cross_attention(unet: Any) -> tuple[int, list[Any]]:
-    """The first down block that has cross-attention: its depth, and those layers."""
-    for depth, block in enumerate(unet.down_blocks):
+def finest_cross_attention(unet: Any) -> tuple[int, list[Any]]:
+    """The first down block that has cross-attention: its depth, and those layers, if any."""
+    for depth, block in enumerate(getattr(unet, "down_blocks", ())):
         if layers := [layer for name, layer in block.named_modules() if name.endswith("attn2")]:
             return depth, layers
-    raise AssertionError("a text-conditioned UNet has cross-attention on its way down")
+    return 0, []
 
 
 def _is_compiled(unet: Any) -> bool:
@@ -31,8 +31,8 @@ def _end_attention(layer: Any, pixels: Tensor, text: Tensor, end: int) -> Tensor
     return attention
 
 
-def _observe(batch: Batch, rows: Sequence[Row], ends: dict[int, int]) -> tuple[Tensor, Tensor]:
-    depth, layers = _finest_cross_attention(batch.denoiser)
+def _observe(call: Call, rows: Sequence[Row], ends: Mapping[int, int]) -> tuple[Any, Tensor]:
+    depth, layers = finest_cross_attention(call.module)
     maps: list[Tensor] = []
     thread = threading.get_ident()
 
@@ -47,23 +47,21 @@ def _observe(batch: Batch, rows: Sequence[Row], ends: dict[int, int]) -> tuple[T
 
     hooks = [layer.register_forward_pre_hook(read, with_kwargs=True) for layer in layers]
     try:
-        prediction = batch.predict(rows)
+        output = call.run(rows)
     finally:
         for hook in hooks:
             hook.remove()
-    size = batch.latents.shape[-2:]
+    size = call.latent(0).shape[-2:]
     coarse = [-(-side // 2**depth) for side in size]
-    return prediction, interpolate(torch.stack(maps).mean(0).view(-1, 1, *coarse), size=size)
+    return output, interpolate(torch.stack(maps).mean(0).view(-1, 1, *coarse), size=size)
 
 
-def predict_with_masks(
-    batch: Batch, rows: Sequence[Row], ends: dict[int, int]
-) -> tuple[Tensor, Tensor]:
-    """The prediction for `rows`, and a mask for each position in them that `ends` names."""
-    if not _is_compiled(batch.denoiser):
-        return _observe(batch, rows, ends)
+def run_with_masks(call: Call, rows: Sequence[Row], ends: Mapping[int, int]) -> tuple[Any, Tensor]:
+    """The output for `rows`, and a mask for each position in them that `ends` names."""
+    if not _is_compiled(call.module):
+        return _observe(call, rows, ends)
     # Hooks never fire in a compiled graph, so the masks cost an eager row each.
-    eager = replace(batch, denoiser=getattr(batch.denoiser, "_orig_mod", batch.denoiser))
+    eager = replace(call, module=getattr(call.module, "_orig_mod", call.module))
     with torch.compiler.set_stance("force_eager"):
         _, masks = _observe(eager, [rows[at] for at in ends], dict(enumerate(ends.values())))
-    return batch.predict(rows), masks
+    return call.run(rows), masks

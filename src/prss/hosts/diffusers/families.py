@@ -1,70 +1,103 @@
-"""The pipelines that can be guarded, and how their families differ."""
+"""How to read each kind of denoiser. Pipelines that share one, such as img2img, come free."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ...core.errors import UnsupportedError
+from ...core.errors import InputError, UnsupportedError
 
 
 @dataclass(frozen=True)
 class Family:
-    """`pooled` is the path to the pooled text embedding among the denoiser's arguments."""
+    """Names of a denoiser's arguments. A dot reaches into one that is a dict."""
 
     name: str
-    denoiser: str = "unet"
-    latent: str = "sample"
-    positional: tuple[str, ...] = ("sample", "timestep")
-    prompts: tuple[str, ...] = ("prompt",)
-    pooled: tuple[str, ...] = ()
-    attention_kwargs: str = "cross_attention_kwargs"
-    # Whether negative_prompt="" is the same as none. SDXL encodes the one and zeroes the other.
-    blank_is_empty: bool = True
-    offers: frozenset[str] = frozenset({"mask"})
-    refuses: tuple[str, ...] = ()
+    latent: str = "hidden_states"
+    timestep: str = "timestep"
+    # The text encoder's output, or None for a model that takes no prompt.
+    tokens: str | None = "encoder_hidden_states"
+    pooled: str | None = None
+    # Whatever else changes with the prompt, such as masks and position ids.
+    extras: tuple[str, ...] = ()
+    # Tensors that serve the whole batch, and lists that have an entry a row.
+    shared: tuple[str, ...] = ()
+    listed: tuple[str, ...] = ()
+    # Whether the prompt's rows come before the negative ones, in one call or in two.
+    prompt_first: bool = True
+    # The timestep of a finished picture: 1 for a model that counts upwards.
+    clean_time: float = 0.0
+    # Whether the second half of the output's channels may be a variance.
+    variance: bool = False
+    # What to add to `guidance_scale` to get the paper's s.
+    scale_offset: float = 0.0
+    # Whether `tokens` begins with a CLIP encoder's, one for each token of the prompt.
+    clip_tokens: bool = False
+    # The dtype that the commands load it in on an accelerator.
+    dtype: str = "bf16"
 
 
-SD = Family("Stable Diffusion", offers=frozenset({"mask", "padding"}))
-SDXL = Family(
-    "SDXL",
-    prompts=("prompt", "prompt_2"),
-    pooled=("added_cond_kwargs", "text_embeds"),
-    blank_is_empty=False,
-)
-SD3 = Family(
-    "SD3",
-    denoiser="transformer",
-    latent="hidden_states",
-    positional=(),
-    prompts=("prompt", "prompt_2", "prompt_3"),
-    pooled=("pooled_projections",),
-    attention_kwargs="joint_attention_kwargs",
-    offers=frozenset(),
-    refuses=("skip_guidance_layers",),
-)
+_FLUX = Family("Flux", extras=("txt_ids",), shared=("txt_ids", "img_ids"))
+_MASKED = ("encoder_attention_mask",)
 
-PIPELINES = {
-    "StableDiffusionPipeline": (SD, "text-to-image"),
-    "StableDiffusionImg2ImgPipeline": (SD, "img2img"),
-    "StableDiffusionInpaintPipeline": (SD, "inpainting"),
-    "StableDiffusionControlNetPipeline": (SD, "ControlNet text-to-image"),
-    "StableDiffusionXLPipeline": (SDXL, "text-to-image"),
-    "StableDiffusionXLImg2ImgPipeline": (SDXL, "img2img"),
-    "StableDiffusionXLInpaintPipeline": (SDXL, "inpainting"),
-    "StableDiffusionXLControlNetPipeline": (SDXL, "ControlNet text-to-image"),
-    "StableDiffusion3Pipeline": (SD3, "text-to-image"),
+FAMILIES = {
+    "UNet2DConditionModel": Family(
+        "Stable Diffusion",
+        "sample",
+        pooled="added_cond_kwargs.text_embeds",
+        shared=("ip_adapter_masks",),
+        prompt_first=False,
+        clip_tokens=True,
+        dtype="fp16",
+    ),
+    "SD3Transformer2DModel": Family(
+        "SD3", pooled="pooled_projections", prompt_first=False, clip_tokens=True, dtype="fp16"
+    ),
+    "PixArtTransformer2DModel": Family(
+        "PixArt", extras=_MASKED, prompt_first=False, variance=True, dtype="fp16"
+    ),
+    "SanaTransformer2DModel": Family("Sana", extras=_MASKED, prompt_first=False, variance=True),
+    "FluxTransformer2DModel": replace(_FLUX, pooled="pooled_projections"),
+    "Flux2Transformer2DModel": Family("Flux 2", extras=("txt_ids",)),
+    "ChromaTransformer2DModel": replace(_FLUX, name="Chroma", extras=("txt_ids", "attention_mask")),
+    "QwenImageTransformer2DModel": Family(
+        "Qwen-Image", extras=("encoder_hidden_states_mask",), listed=("img_shapes",)
+    ),
+    "Lumina2Transformer2DModel": Family("Lumina 2", extras=_MASKED, clean_time=1),
+    "ZImageTransformer2DModel": Family(
+        "Z-Image", "x", "t", "cap_feats", listed=("x", "cap_feats"), clean_time=1, scale_offset=1
+    ),
+    "UNet2DModel": Family("DDPM", "sample", tokens=None, dtype="fp32"),
 }
+_DENOISERS = ("unet", "transformer")
 
 
-def refusal(name: str) -> UnsupportedError:
-    why = "prss does not know how it guides"
-    if "PAG" in name:
-        why = "perturbed-attention guidance (PAG) adds a third branch"
-    return UnsupportedError(f"{name} can't be guarded: {why}. Supported: {', '.join(PIPELINES)}.")
+def register_family(denoiser: type | str, family: Family) -> None:
+    """Let every pipeline whose denoiser has this class, or a subclass of it, be guarded."""
+    name = denoiser if isinstance(denoiser, str) else denoiser.__name__
+    if FAMILIES.setdefault(name, family) != family:
+        raise InputError(f"There is already a family for {name}.")
 
 
-def identify(pipe: Any) -> tuple[Family, str]:
-    """The family and task. A subclass counts only while it keeps the stock `__call__`."""
-    owner = next((cls for cls in type(pipe).__mro__ if "__call__" in vars(cls)), type(pipe))
-    if owner.__name__ not in PIPELINES or not owner.__module__.startswith("diffusers."):
-        raise refusal(type(pipe).__name__)
-    return PIPELINES[owner.__name__]
+def unwrapped(module: Any) -> Any:
+    """The model inside `torch.compile`'s wrapper and PEFT's."""
+    module = getattr(module, "_orig_mod", module)
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def family_among(pipeline: str, parts: dict[str, Iterable[str]]) -> tuple[str, Family]:
+    """The part that is the denoiser, and its row. `parts` has each one's class and its bases."""
+    if "PAG" in pipeline:
+        raise UnsupportedError(
+            f"{pipeline} can't be guarded: perturbed-attention guidance (PAG) adds a third branch."
+        )
+    for part, classes in parts.items():
+        for name in classes:
+            if name in FAMILIES:
+                return part, FAMILIES[name]
+    unknown = next((next(iter(parts[part])) for part in _DENOISERS if part in parts), None)
+    raise UnsupportedError(
+        f"prss has no row for {pipeline}'s denoiser{f', {unknown}' if unknown else ''}. Add one "
+        f"with prss.extend.register_family({unknown or 'ItsClass'!r}, prss.extend.Family(...)), "
+        "naming the arguments that hold its latent, timestep and text; commands take that from a "
+        f"--plugin file. See docs/pipelines.md. Known denoisers: {', '.join(FAMILIES)}."
+    )

@@ -1,38 +1,78 @@
 """Which model a pipeline holds, told from its weights."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...core.conditions import Lora
+from ...core.fingerprint import VALUES, pack
+from .families import unwrapped
 
 SAMPLE = 24
+# Textual inversion appends rows to an embedding, and changes no prompt that doesn't use them.
+_EMBEDDING_ROWS = 256
+_PLAIN = torch.float32, torch.float16, torch.bfloat16
+# What wrappers put into a tensor's name, and what some releases of transformers do.
+_WRAPPING = re.compile(r"\b(base_layer|_orig_mod|text_model)\.")
+
+
+def _readable(layer: Any, name: str) -> Tensor | None:
+    """Offloaded weights are read where they lie. Quantised ones can't be compared."""
+    weight: Tensor = getattr(layer, name)
+    if weight.is_meta and (stored := getattr(getattr(layer, "_hf_hook", 0), "weights_map", None)):
+        weight = stored[name]
+    return None if weight.is_meta or weight.dtype not in _PLAIN else weight.detach()
 
 
 def _sample(layer: Any) -> tuple[float, ...]:
-    weight = layer.weight
-    if weight.is_meta and hasattr(layer, "_hf_hook"):
-        weight = layer._hf_hook.weights_map["weight"]
-    if weight.is_meta or weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if (weight := _readable(layer, "weight")) is None:
         return ()
-    flat = weight.detach().flatten()
+    flat = weight.flatten()
     return tuple(flat[:: max(1, len(flat) // SAMPLE)][:SAMPLE].float().tolist())
 
 
 def weight_sample(denoiser: nn.Module) -> tuple[float, ...]:
-    """From the projections that read the text, which every fine-tune and fused LoRA changes."""
+    """From three projections that read the text. Version 1 knew a model by these alone."""
     names = ("attn2.to_k", "attn2.to_v", "attn.add_v_proj", "attn.to_v")
     layers = [layer for name, layer in denoiser.named_modules() if name.endswith(names)]
     chosen = [getattr(layer, "base_layer", layer) for layer in layers[:2] + layers[-1:]]
     return tuple(value for layer in chosen for value in _sample(layer))
 
 
+def _samples(model: nn.Module) -> dict[str, list[float]]:
+    picked: dict[str, Tensor] = {}
+    for path, layer in unwrapped(model).named_modules():
+        for name, parameter in layer._parameters.items() if "lora_" not in path else ():
+            if parameter is None or (weight := _readable(layer, name)) is None:
+                continue
+            flat = (
+                weight[:_EMBEDDING_ROWS] if isinstance(layer, nn.Embedding) else weight
+            ).flatten()
+            if len(flat) < VALUES:
+                flat = flat.repeat(VALUES)
+            # An odd stride, so that the values don't all come from one column.
+            stride = (len(flat) // VALUES - 1) | 1
+            if len(flat):
+                picked[_WRAPPING.sub("", f"{path}.{name}")] = flat[::stride][:VALUES]
+    # One transfer for each device, and not one for each tensor.
+    samples: dict[str, list[float]] = {}
+    for place in {(values.device, values.dtype) for values in picked.values()}:
+        own = {k: v for k, v in picked.items() if (v.device, v.dtype) == place}
+        samples.update(zip(own, torch.stack(list(own.values())).tolist(), strict=True))
+    return {name: samples[name] for name in picked}
+
+
+def fingerprint(parts: Mapping[str, nn.Module]) -> str:
+    return pack({name: _samples(model) for name, model in parts.items()})
+
+
 def _lora_layers(pipe: Any) -> Iterator[tuple[str, Any]]:
-    for part, component in pipe.components.items():
-        if getattr(component, "peft_config", None):
+    for part, component in vars(pipe).items():
+        if isinstance(component, nn.Module) and getattr(component, "peft_config", None):
             yield from ((part, x) for x in component.modules() if hasattr(x, "lora_B"))
 
 

@@ -1,14 +1,16 @@
-"""Loads a text-to-image pipeline from a hub id, a folder or a single file."""
+"""Loads a pipeline from a hub id, a folder or a single file."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...core.errors import InputError, ModelError, UnsupportedError, first_line
-from ...io.pretrained import load_error, load_pretrained
-from .families import PIPELINES, refusal
+from ...io.pretrained import load_error, load_pretrained, pick_dtype
+from .families import Family, family_among
+from .pipeline import parameters_of, task_of
 
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddim": ("DDIMScheduler", {}),
@@ -21,7 +23,7 @@ SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "dpm++-karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
     "unipc": ("UniPCMultistepScheduler", {}),
 }
-_CHECKPOINTS = (".safetensors", ".ckpt")
+CHECKPOINTS = (".safetensors", ".ckpt")
 
 
 def check_names(model: str, scheduler: str | None, loras: Sequence[str]) -> None:
@@ -31,7 +33,7 @@ def check_names(model: str, scheduler: str | None, loras: Sequence[str]) -> None
             f"There is no scheduler {scheduler!r}. Choose from: {', '.join(SCHEDULERS)}."
         )
     for name in (model, *(split_lora(lora)[0] for lora in loras)):
-        is_path = name.startswith((".", "/", "~")) or name.lower().endswith(_CHECKPOINTS)
+        is_path = name.startswith((".", "/", "~")) or name.lower().endswith(CHECKPOINTS)
         if not name.strip() or (is_path and not Path(name).exists()):
             raise InputError(f"There is no file or folder {name!r}.")
 
@@ -42,29 +44,57 @@ def split_lora(lora: str) -> tuple[str, float]:
     return (name, float(scale)) if name and scale.replace(".", "", 1).isdecimal() else (lora, 1.0)
 
 
-def _pipeline_class(source: str) -> Any:
+def family_at(source: str) -> Family:
+    return _stored_class(source)[1]
+
+
+def _stored_class(source: str) -> tuple[Any, Family]:
     """Read from the index alone, so that an unsupported model is refused before it downloads."""
     import diffusers
 
     try:
-        name = str(diffusers.DiffusionPipeline.load_config(source)["_class_name"])
+        index = diffusers.DiffusionPipeline.load_config(source)
+        kind = getattr(diffusers, str(index["_class_name"]))
     except Exception as error:
         raise load_error(source, error) from error
-    if name not in PIPELINES:
-        raise refusal(name)
-    if (task := PIPELINES[name][1]) != "text-to-image":
-        raise UnsupportedError(f"{source} is for {task}. Guard it from Python, with prss.Guard.")
-    return getattr(diffusers, name)
+    parts: dict[str, Iterable[str]] = {
+        part: [entry[1]] for part, entry in index.items() if isinstance(entry, list) and entry[-1]
+    }
+    _, family = family_among(kind.__name__, parts)
+    if "controlnet" in parts:
+        raise UnsupportedError(f"{source} has a ControlNet. Guard it from Python, with prss.Guard.")
+    return kind, family
 
 
-def _from_single_file(path: str, config: str | None, dtype: torch.dtype) -> Any:
+def _for_task(kind: Any, task: str) -> Any:
+    """The class that does `task` with the same parts."""
+    import diffusers
+
+    parameters = parameters_of(kind)
+    edits = task == "img2img" and "image" in parameters and "mask_image" not in parameters
+    if edits or task_of(parameters) == task:
+        return kind
+    stem = re.sub("(Img2Img)?Pipeline$", "", kind.__name__)
+    infix = {"img2img": "Img2Img", "inpainting": "Inpaint"}.get(task)
+    if infix and hasattr(diffusers, name := f"{stem}{infix}Pipeline"):
+        return getattr(diffusers, name)
+    raise UnsupportedError(
+        f"{kind.__name__} is for {task_of(parameters)}, not {task}. img2img takes --image, and "
+        "inpainting --mask as well."
+    )
+
+
+def _from_single_file(
+    path: str, config: str | None, task: str, dtype_for: Callable[[Family], torch.dtype]
+) -> Any:
     from diffusers.loaders import single_file_utils as utils
 
     try:
         if config is None:
             recognised = utils.fetch_diffusers_config(utils.load_single_file_checkpoint(path))
             config = recognised["pretrained_model_name_or_path"]
-        pipe = _pipeline_class(config).from_single_file(path, config=config, dtype=dtype)
+        kind, family = _stored_class(config)
+        pipe = _for_task(kind, task).from_single_file(path, config=config, dtype=dtype_for(family))
     except UnsupportedError:
         raise
     except Exception as error:
@@ -79,16 +109,21 @@ def _from_single_file(path: str, config: str | None, dtype: torch.dtype) -> Any:
 def load_pipeline(
     model: str,
     device: torch.device,
-    dtype: torch.dtype,
+    dtype: str | None = None,
     scheduler: str | None = None,
     loras: Sequence[str] = (),
     config: str | None = None,
+    task: str = "text-to-image",
 ) -> Any:
+    def dtype_for(family: Family) -> torch.dtype:
+        return pick_dtype(device, dtype, family.dtype)
+
     check_names(model, scheduler, loras)
     if Path(model).is_file():
-        pipe = _from_single_file(model, config, dtype)
+        pipe = _from_single_file(model, config, task, dtype_for)
     else:
-        pipe = load_pretrained(_pipeline_class(model), model, dtype=dtype)
+        kind, family = _stored_class(model)
+        pipe = load_pretrained(_for_task(kind, task), model, dtype=dtype_for(family))
     if scheduler:
         use_scheduler(pipe, scheduler)
     if loras:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import CLIPImageProcessorPil, CLIPModel, CLIPTextModel, CLIPTokenizer
 
 from ...hosts.diffusers.loading import load_pipeline
-from ...method.registry import SIGNALS
+from ...methods import SIGNALS
 from ...paraphrasers.fixed import FixedParaphraser
 from ...workflows.calibrate import calibrate
 from .. import NAME, STEPS
@@ -77,7 +77,7 @@ def write_prompts(out: Path, corpus: Corpus, seed: int) -> None:
 
 def write_thresholds(out: Path, seed: int, work: Path) -> None:
     """Calibrated as a user would who doesn't know what was memorized: without references."""
-    pipe = load_pipeline(str(out / "pipeline"), torch.device("cpu"), torch.float32)
+    pipe = load_pipeline(str(out / "pipeline"), torch.device("cpu"))
     pipe.register_to_config(_name_or_path=NAME)
     thresholds = calibrate(
         pipe,

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from ...copies.duplicates import duplicate_groups
 from ...copies.references import References
+from ...core.randomness import seed_for
 from ...guard import Guard
 from ...io.datasets import Dataset
 from ...io.files import digest
+from ...io.images import save_picture
 from ...io.jobs import Job, once
 from ...io.progress import batched
-from ...running.randomness import seed_for, seeded
-from ..evaluation.batches import save_picture
 from ..model import Model
 from ..scanner import Scanner
 from .rates import Stratum
@@ -40,7 +40,7 @@ class Audit:
     model: Model
     dataset: Dataset
     references: References
-    scanner: Scanner
+    scanner: Scanner | None
     guard: Guard
     suspects: int
     images: int
@@ -61,21 +61,24 @@ class Audit:
         return [line for batch in self.job.results(name, len(batches)) for line in batch["lines"]]
 
     def run(self) -> Findings:
-        captions = [item.prompt for item in self.dataset.items]
+        captions, model = [item.prompt for item in self.dataset.items], self.model
+        unscanned = {"model": model.identity(), "seed": model.seed, **model.details()}
         self.job.pin(
-            **self.scanner.settings(),
+            **self.scanner.settings() if self.scanner else unscanned,
             captions_digest=digest(captions),
             images_digest=self.references.identity,
             method=self.guard.method,
             **{name: getattr(self, name) for name in ("suspects", "images", "sample")},
         )
         duplicates = self._find_duplicates()
+        if self.scanner is None:
+            return self._by_sampling(duplicates)
         scanned = dict(
             zip(captions, self._stage("scanning", captions, self.scanner.score), strict=True)
         )
         suspicious = self._suspicious(scanned)
         rest = [caption for caption in captions if caption not in suspicious]
-        sampled = random.Random(self.scanner.seed).sample(rest, min(self.sample, len(rest)))
+        sampled = random.Random(self.model.seed).sample(rest, min(self.sample, len(rest)))
         trials = [(caption, image) for caption in suspicious for image in range(self.images)]
         made = self._stage(
             "generating", trials + [(caption, 0) for caption in sampled], self._generate
@@ -97,6 +100,16 @@ class Audit:
             stratum(len(rest), made[len(trials) :]),
             sum(bool(scanned[caption]["flagged"]) for caption in rest),
         )
+
+    def _by_sampling(self, duplicates: list[list[str]]) -> Findings:
+        """A model that takes no prompt has no captions to rank."""
+        made = self._stage("generating", [("", n) for n in range(self.sample)], self._generate)
+        copies = self._one_for_each_source(made)
+        guarded = self._stage("guarding", copies, self._follow_up)
+        for line, more in zip(copies, guarded, strict=True):
+            line |= more | {"score": None, "found_by": "the random sample"}
+        rest = Stratum(1, len(made), sum(line["is_copy"] for line in made))
+        return Findings(copies, duplicates, Stratum(0, 0, 0), rest, 0)
 
     def _find_duplicates(self) -> list[list[str]]:
         references, groups = self.references, defaultdict(list)
@@ -126,8 +139,8 @@ class Audit:
 
     def _generate(self, trials: list[tuple[str, int]]) -> list[Line]:
         prompts = [caption for caption, _ in trials]
-        seeds = [seed_for("audit", self.scanner.seed, *trial) for trial in trials]
-        pictures = self.model.pipe(prompts, generator=seeded(seeds), **self.model.arguments).images
+        seeds = [seed_for("audit", self.model.seed, *trial) for trial in trials]
+        pictures = self.model.generate(prompts, seeds).images
         lines = []
         for prompt, seed, picture, match in zip(
             prompts, seeds, pictures, self.references.nearest(pictures), strict=True
@@ -157,11 +170,11 @@ class Audit:
     def _follow_up(self, copies: list[Line]) -> list[Line]:
         """The trigger words, and the same prompt and seed under the guard."""
         prompts, seeds = [x["prompt"] for x in copies], [x["seed"] for x in copies]
-        result = self.guard(prompts, generator=seeded(seeds), **self.model.arguments)
+        result = self.guard(**self.model.call(prompts, seeds, output_type="pil"))
         matches = self.references.nearest(result.images)
         return [
             {
-                "words": self.scanner.explain([report.prompt or ""])[0],
+                "words": self.scanner.explain([report.prompt or ""])[0] if self.scanner else [],
                 "guarded": {
                     "file": save_picture(self.job.folder, picture),
                     "similarity": match.similarity,

@@ -14,13 +14,12 @@ COPIES_SHOWN = 200
 GROUPS_SHOWN = 50
 
 
-def write_report(audit: Audit, findings: Findings) -> tuple[float, float, float]:
-    """Returns the copy rate and its interval."""
+def write_report(audit: Audit, findings: Findings) -> None:
     folder, references = audit.job.folder, audit.references
     rate = copy_rate([findings.suspicious, findings.rest])
     content = asdict(findings) | {
         "model": audit.model.name,
-        "loras": list(audit.model.loras),
+        "loras": list(audit.model.lora or ()),
         "descriptor": references.descriptor.identity,
         "method": audit.guard.method,
         "training_images": len(references.paths),
@@ -41,4 +40,3 @@ def write_report(audit: Audit, findings: Findings) -> tuple[float, float, float]
         copies_shown=COPIES_SHOWN,
         groups_shown=GROUPS_SHOWN,
     )
-    return rate

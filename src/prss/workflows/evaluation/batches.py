@@ -1,29 +1,25 @@
 """Makes one batch's missing rows, generating only what no earlier point has generated."""
 
-import hashlib
 from dataclasses import asdict, astuple, dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from PIL.Image import Image
 
 from ...copies.references import References
-from ...core.reports import Step
-from ...hosts.diffusers.families import identify
+from ...core.case import Case
+from ...core.host import Output, Request
+from ...core.loop import MAX_ATTEMPTS, treat
+from ...core.plan import STOCK
+from ...core.reports import Report, Step
+from ...core.rewording import Paraphraser, paraphrases_of
 from ...io.datasets import Item
-from ...io.files import replacing
-from ...io.images import read_image
+from ...io.images import read_image, save_picture
 from ...io.jobs import Content
 from ...io.thresholds import Thresholds
-from ...method.case import STOCK
-from ...method.registry import method_named
-from ...running.generations import Generation
-from ...running.runner import Policy, Runner
-from ...running.wording import Paraphraser
+from ...methods import method_named, signal_named
 from ..model import Model
-from ..survey import survey_signals
+from ..survey import survey
+from .memory import RememberingHost
 from .metrics import ClipScore, masked_distance
 from .points import BASELINE, Point
 
@@ -37,14 +33,6 @@ class Sample:
     image: int
     seed: int
     keep: bool
-
-
-def save_picture(folder: Path, picture: Image) -> str:
-    """Named by content, so that points which share a generation share its file."""
-    name = f"images/{hashlib.sha256(picture.tobytes()).hexdigest()[:20]}.png"
-    with replacing(folder / name) as scratch:
-        picture.save(scratch, "PNG")
-    return name
 
 
 @dataclass
@@ -64,64 +52,66 @@ class Evaluator:
         missing = [p for p in self.points if not stored or p.key not in stored["rows"]]
         if not missing:
             return None
-        call = self.model.call([s.item.prompt for s in samples], [s.seed for s in samples])
-        runner = Runner(call, self.paraphraser)
-        with runner.holding_pipeline(), torch.no_grad():
-            measured = self._recall(runner, stored) if stored else {}
-            content = stored or self._survey(runner)
+        host = RememberingHost(self.model.pipe)
+        arguments = self.model.call([s.item.prompt for s in samples], [s.seed for s in samples])
+        with host.holding():
+            # LS needs the mask under every signal.
+            request = host.request(arguments, masks=host.reads_attention)
+            measured = self._recall(host, request, stored) if stored else {}
+            content = stored or self._survey(host, request)
+            paraphrases = paraphrases_of(host, request, self.paraphraser)
             for point in missing:
-                policy = Policy(
-                    method_named(point.method),
-                    point.signal,
-                    partial(point.thresholds, self.thresholds),
-                )
-                treatments = runner.treat(policy)
-                self._measure_new(runner, samples, measured)
+                method, signal = method_named(point.method), signal_named(point.signal)
+                limits = point.thresholds(self.thresholds, request.conditions)
+                cases = [
+                    Case(host, request, image, limits, signal, own, MAX_ATTEMPTS)
+                    for image, own in enumerate(paraphrases)
+                ]
+                outputs = treat(cases, method.detectors, method.remedies)
+                self._measure_new(host, request, samples, measured)
                 rows = content["rows"][point.key] = []
-                for image, treatment in enumerate(treatments):
-                    assert treatment.generation is not None
-                    stock = runner.generations.find(image, STOCK)
-                    row = self._row(
-                        samples[image], point, treatment.report(point.method, point.signal)
-                    )
-                    row |= measured[treatment.generation] | {
-                        "changed": treatment.generation is not stock
-                    }
+                for image, (case, output) in enumerate(zip(cases, outputs, strict=True)):
+                    row = self._row(samples[image], point, case.report(point.method))
+                    row |= measured[output] | {"changed": output is not host.find(image, STOCK)}
                     if point.method == BASELINE:
-                        row |= _unjudged(row, content["signals"][image], treatment.case.thresholds)
+                        row |= _unjudged(row, content["signals"][image], limits)
                     rows.append(row)
         content["generations"] = [
             [image, identity, [astuple(step) for step in made.trace], measured[made]]
-            for (image, identity), generations in runner.generations.by_start.items()
+            for (image, identity), generations in host.made.items()
             for made in generations
         ]
         return content
 
-    def _survey(self, runner: Runner) -> Content:
-        # LS needs the mask under every signal.
-        masks = "mask" in identify(self.model.pipe)[0].offers
-        _, signals = survey_signals(runner, [], masks)
-        stored_masks = [None if p.mask is None else p.mask.tolist() for p in runner.probes]
-        return {"rows": {}, "signals": signals, "masks": stored_masks}
+    def _survey(self, host: RememberingHost, request: Request) -> Content:
+        signals = [run.signals for run in survey(host, request)]
+        masks = [None if first.mask is None else first.mask.tolist() for first in request.first]
+        return {"rows": {}, "signals": signals, "masks": masks}
 
-    def _recall(self, runner: Runner, stored: Content) -> dict[Generation, Content]:
+    def _recall(
+        self, host: RememberingHost, request: Request, stored: Content
+    ) -> dict[Output, Content]:
         """Earlier generations stand by their traces and measures. Only the first step is redone."""
-        runner.survey(steps=1)
-        for probe, mask in zip(runner.probes, stored["masks"], strict=True):
-            probe.mask = None if mask is None else torch.tensor(mask, device=probe.latent.device)
+        survey(host, request, steps=1)
+        for first, mask in zip(request.first, stored["masks"], strict=True):
+            first.mask = None if mask is None else torch.tensor(mask, device=first.latent.device)
         measured = {}
         for image, identity, trace, measures in stored["generations"]:
-            made = Generation([Step(*step) for step in trace])
-            runner.generations.by_start[image, identity].append(made)
+            made = Output([Step(*step) for step in trace])
+            host.made[image, identity].append(made)
             measured[made] = measures
         return measured
 
     def _measure_new(
-        self, runner: Runner, samples: list[Sample], measured: dict[Generation, Content]
+        self,
+        host: RememberingHost,
+        request: Request,
+        samples: list[Sample],
+        measured: dict[Output, Content],
     ) -> None:
         new = [
             (image, made)
-            for (image, _), generations in runner.generations.by_start.items()
+            for (image, _), generations in host.made.items()
             for made in generations
             if made not in measured
         ]
@@ -131,7 +121,7 @@ class Evaluator:
         clips = self.clip(pictures, [samples[image].item.prompt for image, _ in new])
         cosines = self.references.descriptor.embed(pictures) @ self.references.embeddings.T
         for (image, made), clip, cosine in zip(new, clips, cosines, strict=True):
-            sample, mask = samples[image], runner.probes[image].mask
+            sample, mask = samples[image], request.first[image].mask
             measures = measured[made] = {"clip": clip}
             # An ordinary prompt has no image of its own, and might copy any.
             own = [self._row_of[path] for path in sample.item.images if path in self._row_of]
@@ -147,7 +137,7 @@ class Evaluator:
             made.image = None
 
     @staticmethod
-    def _row(sample: Sample, point: Point, report: Any) -> Content:
+    def _row(sample: Sample, point: Point, report: Report) -> Content:
         return asdict(point) | {
             "item": sample.number,
             "prompt": sample.item.prompt,

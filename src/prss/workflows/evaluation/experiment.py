@@ -14,22 +14,22 @@ from PIL import Image
 
 from ...copies.descriptors import Descriptor
 from ...copies.references import References
-from ...hosts.diffusers.call import check_needs
+from ...core.randomness import seed_for
+from ...guard import check_fit
 from ...io.datasets import Item, read_dataset
 from ...io.drawing import THUMBNAIL
 from ...io.files import digest, read_document, write_document
-from ...io.images import read_image
+from ...io.images import read_image, save_picture
 from ...io.jobs import FORMAT_VERSION, Job, is_first_process
 from ...io.progress import batched
 from ...io.prompts import read_prompts
-from ...io.thresholds import Thresholds
-from ...method.registry import method_named, signal_named
+from ...io.thresholds import Thresholds, thresholds_digest
+from ...methods import method_named
 from ...paraphrasers.fixed import FixedParaphraser
 from ...paraphrasers.llm import LlmParaphraser
-from ...running.randomness import seed_for
 from ..model import Model
 from . import freezing
-from .batches import Evaluator, Sample, save_picture
+from .batches import Evaluator, Sample
 from .metrics import ClipScore
 from .points import Point
 from .results import write_results
@@ -67,7 +67,6 @@ class Experiment:
     clip: ClipScore
     images: int
     ordinary_images: int
-    seed: int
     batch_size: int
     save_images: bool
 
@@ -77,7 +76,7 @@ class Experiment:
             shown[item.kind] += 1
             in_gallery = item.kind != "ordinary" and shown[item.kind] <= GALLERY_PROMPTS
             for image in range(self.ordinary_images if item.kind == "ordinary" else self.images):
-                seed = seed_for("evaluation", self.seed, item.prompt, image)
+                seed = seed_for("evaluation", self.model.seed, item.prompt, image)
                 yield Sample(
                     item, number, image, seed, self.save_images or (in_gallery and not image)
                 )
@@ -88,7 +87,7 @@ class Experiment:
         points = self._with_earlier_points(job)
         for point in points:
             point.thresholds(self.thresholds, None)
-        reworded = any("paraphrases" in method_named(point.method).needs for point in points)
+        reworded = any(method_named(point.method).paraphrases for point in points)
         if reworded and isinstance(self.paraphraser, FixedParaphraser):
             freezing.check_supplied(self.paraphraser, prompts)
 
@@ -116,7 +115,7 @@ class Experiment:
             write_document(folder / "points.json", "points", FORMAT_VERSION, content, indent=1)
             about = job.settings() | {
                 "libraries": {name: version(name) for name in LIBRARIES},
-                "hardware": hardware(self.model.device),
+                "hardware": hardware(self.model.place),
                 "unreadable_references": references.unreadable,
                 "gallery": list(self._gallery(job, total)),
             }
@@ -137,8 +136,7 @@ class Experiment:
             [path for item in self.items for path in item.images], self.descriptor
         )
         for point in points:
-            check_needs(self.model.pipe, method_named(point.method).needs, point.method)
-            check_needs(self.model.pipe, signal_named(point.signal).needs, point.signal)
+            check_fit(self.model.host, point.method, point.signal)
             point.thresholds(self.thresholds, self.model.conditions)
         self.clip.parts  # noqa: B018
         readable = set(references.paths)
@@ -152,16 +150,17 @@ class Experiment:
         ]
         settings = {
             "model": self.model.identity(),
+            **self.model.details(),
             "dataset": {"prompts": len(self.items), "digest": digest(described)},
             "thresholds": {
                 "ramp": [self.thresholds.ramp_start, self.thresholds.ramp_end],
-                "digest": digest(asdict(self.thresholds)),
+                "digest": thresholds_digest(self.thresholds),
             },
             "descriptor": self.descriptor.identity,
             "clip": self.clip.name,
             "images": self.images,
             "ordinary_images": self.ordinary_images,
-            "seed": self.seed,
+            "seed": self.model.seed,
             "save_images": self.save_images,
         }
         return settings, references

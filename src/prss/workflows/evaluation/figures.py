@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from ...core.profile import Array
 from ...io.drawing import AS_TYPED, Cell, picture_grid
-from ...method.registry import METHODS
+from ...methods import METHODS
 from .points import BASELINE
 
 CURVE = ["method", "signal", "ramp"]

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import islice
 
 from ...core.errors import InputError
+from ...core.rewording import MAX_CANDIDATES
 from ...io.files import digest
 from ...io.jobs import Job, once
 from ...paraphrasers.fixed import FixedParaphraser
 from ...paraphrasers.llm import LlmParaphraser
-from ...running.runner import MAX_CANDIDATES
 
 FILE_NAME = "paraphrases.jsonl"
 

@@ -13,9 +13,9 @@ from sklearn.metrics import precision_recall_curve, roc_auc_score, roc_curve
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ... import testbed
 from ...core.profile import Array
 from ...io.pretrained import load_pretrained
+from ..bundles import bundles
 
 RESAMPLES = 1000
 
@@ -25,7 +25,7 @@ class ClipScore:
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self._device = name, device
-        self._source = str(testbed.DATA / "clip") if name == testbed.NAME else name
+        self._source = str(bundles()[name].clip) if name in bundles() else name
 
     @cached_property
     def parts(self) -> tuple[Any, Any, Any]:

@@ -8,7 +8,7 @@ from itertools import product
 from ...core.conditions import Conditions
 from ...core.errors import InputError
 from ...io.thresholds import Thresholds
-from ...method.registry import method_named, signal_named
+from ...methods import method_named, signal_named
 
 RAMPS = ("fixed", "from-flag")
 BASELINE = "none"
@@ -33,7 +33,7 @@ class Point:
 
     def thresholds(self, base: Thresholds, now: Conditions | None) -> Thresholds:
         """Without `now`, checks all that can be checked before a model is loaded."""
-        whole_run = "profile" in method_named(self.method).needs
+        whole_run = method_named(self.method).profile
         # A flag given by hand needs the ramp only, which is the same for every signal.
         signal = (base.signal or self.signal) if self.false_alarms is None else self.signal
         if now:
@@ -55,12 +55,12 @@ class Point:
 def _points_of(
     name: str, signals: Sequence[str], ramps: Sequence[str], levels: list[dict[str, float]]
 ) -> Iterator[Point]:
-    needs = method_named(name).needs
-    if "profile" in needs:
+    method = method_named(name)
+    if method.profile:
         signals, levels = ["magnitude"], [level for level in levels if "false_alarms" in level]
         if not levels:
             raise InputError(f"The method {name} is swept by --false-alarms, not by --flags.")
-    for signal, ramp, level in product(signals, ramps if "ramp" in needs else [None], levels):
+    for signal, ramp, level in product(signals, ramps if method.ramp else [None], levels):
         yield Point(name, signal, ramp, **level)
 
 

@@ -1,0 +1,161 @@
+"""One image's way from its first plan to the one that is kept, and who has a say in it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from .equations import finite
+from .errors import UnsupportedError
+from .frame import Frame, Signal
+from .host import Host, Output, Request
+from .plan import STOCK, Conditioning, Plan, Rule
+from .reports import Attempt, Candidate, Match, Report, Step
+from .thresholds import Limits
+
+# The name of the reading that a report gives as its `evidence`.
+EVIDENCE = "evidence"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A detector's word on an attempt. It objects, with its `reason`, to a score above the limit.
+
+    A reading with a `trace` comes from a run of the detector's own, and is final.
+    """
+
+    score: float
+    limit: float | None
+    reason: str
+    trace: list[Step] | None = None
+    match: Match | None = None
+
+    @property
+    def objects(self) -> bool:
+        return bool(self.reason) and self.limit is not None and self.score > self.limit
+
+
+@dataclass(eq=False)
+class Case:
+    """`readings` has each detector's latest, for every attempt. `tried` has the rejected plans."""
+
+    host: Host
+    request: Request
+    image: int
+    thresholds: Limits | None
+    signal: Signal
+    paraphrases: Iterable[list[tuple[str, Conditioning]]]
+    max_attempts: int
+    plan: Plan = STOCK
+    output: Output | None = None
+    gave_up: bool = False
+    readings: list[dict[str, Reading]] = field(default_factory=lambda: [{}])
+    tried: list[Plan] = field(default_factory=list)
+    rejected: list[Attempt] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def first(self) -> Frame:
+        return self.request.first[self.image]
+
+    @property
+    def limits(self) -> Limits:
+        assert self.thresholds is not None
+        return self.thresholds
+
+    @property
+    def prompt(self) -> str | None:
+        return self.request.texts[self.image].get("prompt")
+
+    @property
+    def prompt_used(self) -> str | None:
+        return self.prompt if self.plan.prompt is None else self.plan.prompt
+
+    @property
+    def text(self) -> str:
+        if self.prompt is None:
+            raise UnsupportedError("This method needs the prompt as text, not prompt_embeds.")
+        return self.prompt
+
+    def score(self, conditioning: Conditioning | None = None) -> float:
+        """The first-step signal of a substitute, or of the user's prompt."""
+        memo, key = self.first.memo, (self.signal, conditioning or self.first.prompt)
+        if key not in memo:
+            memo[key] = finite(self.signal.score(self.first, key[1]).item())
+        return float(memo[key])
+
+    def anchoring(self, rule: Rule) -> Rule | None:
+        """With no negative row, s is 1, and Eq. 15 has nothing to push with."""
+        return rule if self.request.guided else None
+
+    def reject(self, reason: str, trace: list[Step], plans: Iterator[Plan]) -> bool:
+        """Move to the next plan. With none left, the present run goes on and ends unresolved."""
+        if len(self.tried) >= self.max_attempts or (plan := next(plans, None)) is None:
+            self.gave_up = True
+            self.notes.append(f"no remedy was left, and {reason}")
+            return False
+        if plan.prompt is not None and plan.conditioning is None:
+            plan = replace(plan, conditioning=self.first.encode(plan.prompt))
+        self.rejected.append(Attempt(self.plan.applied, self.prompt_used, reason, trace))
+        self.tried.append(self.plan)
+        self.readings.append({})
+        self.plan = plan
+        return True
+
+    def changed(self, trace: Sequence[Step]) -> bool:
+        """Whether the plan made the run differ from the stock one, whatever it claims."""
+        ours, theirs = (self.plan.conditioning or self.first.prompt), self.first.prompt
+        pairs = [(ours.tokens, theirs.tokens), (ours.pooled, theirs.pooled)]
+        reworded = any(
+            a.shape != b.shape or not torch.allclose(a.to(b), b, atol=1e-4)
+            for a, b in pairs
+            if a is not None and b is not None
+        )
+        steered = any(step.weight or not step.guided for step in trace)
+        return reworded or steered or not self.plan.keeps_the_noise
+
+    def report(self, method: str) -> Report:
+        assert self.output is not None
+        unguarded, resolved = self.readings[0], self.plan.resolved and not self.gave_up
+        reason = next((each.reason for each in unguarded.values() if each.objects), None)
+        evidence = unguarded.get(EVIDENCE)
+        return Report(
+            prompt=self.prompt,
+            status="clean" if reason is None else "mitigated" if resolved else "unresolved",
+            flagged=reason is not None,
+            method=method,
+            signal=self.signal.name,
+            magnitude=self.score() if self.thresholds else None,
+            flag=self.thresholds.flag if self.thresholds else None,
+            applied=self.plan.applied,
+            prompt_used=self.prompt_used,
+            trace=self.output.trace,
+            evidence=evidence.score if evidence else None,
+            evidence_limit=evidence.limit if evidence else None,
+            candidates=self.candidates,
+            rejected=self.rejected,
+            nearest=next((each.match for each in self.readings[-1].values() if each.match), None),
+            notes=self.notes,
+            seed_used=self.plan.seed,
+            reason=reason,
+        )
+
+
+class Detector:
+    """Is this a copy? It answers from the frames or from the finished pictures, where it can."""
+
+    name: str
+
+    def on_frame(self, case: Case, frame: Frame) -> Reading | None:
+        return None
+
+    def on_frames(self, frames: Mapping[Case, Frame]) -> Mapping[Case, Reading | None]:
+        return {case: self.on_frame(case, frame) for case, frame in frames.items()}
+
+    def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading | None]:
+        return {}
+
+
+# What else can we try? Plans for a flagged image, best first, read only as far as needed.
+Remedy = Callable[[Case], Iterable[Plan]]

@@ -1,0 +1,79 @@
+"""How a program runs a model, in the terms that the loop needs."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from PIL.Image import Image
+
+from .conditions import Conditions
+from .frame import Frame, Guidance
+from .plan import Conditioning, Plan
+from .reports import Step
+
+# Gets each running image's frame, and names the images to go on with.
+OnFrame = Callable[[Mapping[int, Frame]], Collection[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What the user asked for. Every run of it starts from the same generator states.
+
+    `texts` has each image's prompts by argument, and none where it has no text. `first` has each
+    image's first frame, with nothing computed yet. `guided` says whether steps have a negative
+    row, and `has_negative` whether that holds something other than the empty prompt.
+    An `aside` is run in the middle of another request, and leaves the generators as they are.
+    """
+
+    arguments: Mapping[str, Any]
+    texts: Sequence[Mapping[str, str]]
+    first: Sequence[Frame]
+    conditions: Conditions
+    guidance: Guidance
+    guided: bool
+    has_negative: bool
+    aside: bool = field(default=False, kw_only=True)
+
+
+@dataclass(eq=False)
+class Output:
+    """`image` is as the host returns it. `nsfw` is None where no safety checker looked."""
+
+    trace: list[Step]
+    image: Any = None
+    nsfw: bool | None = None
+    has_safety_flags: bool = False
+
+
+class Host(Protocol):
+    @property
+    def starts_from_noise(self) -> bool: ...
+
+    @property
+    def reads_attention(self) -> bool:
+        """Whether a run can give the bright-ending mask."""
+
+    @property
+    def pads_with_end(self) -> bool:
+        """Whether the tokenizer pads with its end-of-text token."""
+
+    def run(
+        self, request: Request, plans: Mapping[int, Plan], on_frame: OnFrame
+    ) -> Mapping[int, Output]:
+        """One stock call. It returns the images that it took to the end, which may be none."""
+
+    def rehearsal(self, request: Request, guidance: Guidance) -> Request:
+        """The same noise under `guidance` alone. It can be run in the middle of `request`."""
+
+    def pictures(self, outputs: Sequence[Output]) -> list[Image]: ...
+
+    def encode(self, request: Request, texts: Mapping[str, str]) -> Conditioning: ...
+
+    def encode_unpadded(self, text: str) -> Conditioning:
+        """Padded with `!`, with the end-of-text embedding zeroed."""
+
+    def vocabulary(self) -> list[str]: ...
+
+    def idle(self, request: Request) -> AbstractContextManager[None]:
+        """For a wait that doesn't use the model."""

@@ -1,0 +1,57 @@
+"""How one image's attempt differs from what the user asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from .equations import ramp
+
+# From this step's timestep and the magnitudes so far to the re-anchoring weight w.
+# None sets the prompt aside for the step. A rule must keep no state.
+Rule = Callable[[float, Sequence[float]], float | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Conditioning:
+    """One encoded prompt. `tokens` is the text encoder's output; the rest is the host's."""
+
+    tokens: Tensor
+    pooled: Tensor | None = None
+    extras: Mapping[str, Tensor | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """Eq. 16 as a rule."""
+
+    start: float
+    end: float
+
+    def __call__(self, timestep: float, magnitudes: Sequence[float]) -> float:
+        return ramp(magnitudes[-1], self.start, self.end)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What is left out stays as the user gave it. A `prompt` with no `conditioning` is encoded.
+
+    `identity` names the conditioning and latent, so that plans can share a generation in a sweep.
+    `resolved` is false where the remedy already knows that the plan is only its best effort.
+    """
+
+    applied: str
+    conditioning: Conditioning | None = None
+    prompt: str | None = None
+    rule: Rule | None = None
+    latent: Tensor | None = None
+    resolved: bool = True
+    identity: str | None = None
+    seed: int | None = None
+
+    @property
+    def keeps_the_noise(self) -> bool:
+        return self.latent is None and self.seed is None
+
+
+STOCK = Plan("none")

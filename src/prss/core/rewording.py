@@ -1,0 +1,80 @@
+"""Reads the paraphraser: lazily, and once for all the images that share a prompt."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice, tee
+
+from .errors import ParaphraseError, first_line
+from .host import Host, Request
+from .plan import Conditioning
+
+Paraphraser = Callable[[str], Iterable[str]]
+Batch = list[tuple[str, Conditioning]]
+
+MAX_CANDIDATES = 25
+# Scoring a few candidates at once is nearly free on an accelerator, and pure waste on a CPU.
+ACCELERATOR_BATCH = 4
+
+logger = logging.getLogger("prss")
+
+
+class Paraphrases:
+    """Every reader meets the same encoded paraphrases, and then the error that ended them."""
+
+    def __init__(self, source: Iterator[Batch | ParaphraseError]) -> None:
+        self._unread = source
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._unread, reader = tee(self._unread)
+        for batch in reader:
+            if isinstance(batch, ParaphraseError):
+                raise batch
+            yield batch
+
+
+def paraphrases_of(
+    host: Host, request: Request, paraphraser: Paraphraser | None, limit: int = MAX_CANDIDATES
+) -> list[Paraphrases]:
+    """For each image of the request."""
+    keys = [tuple(texts.items()) for texts in request.texts]
+    shared = {key: Paraphrases(_read(host, request, dict(key), paraphraser, limit)) for key in keys}
+    return [shared[key] for key in keys]
+
+
+def _rewordings(texts: Mapping[str, str], paraphraser: Paraphraser) -> Iterator[dict[str, str]]:
+    """A second prompt may hold the trigger too, so each is reworded in step with the first."""
+    distinct = list(dict.fromkeys(texts.values()))
+    sources = [paraphraser(text) for text in distinct]
+    if any(isinstance(source, str) for source in sources):
+        raise TypeError("it must return an iterable of strings, not one string")
+    for rewordings in zip(*sources, strict=False):
+        if not all(isinstance(text, str) for text in rewordings):
+            raise TypeError(f"it must yield strings, not {rewordings[0]!r}")
+        yield {name: rewordings[distinct.index(text)] for name, text in texts.items()}
+
+
+def _read(
+    host: Host, request: Request, texts: dict[str, str], paraphraser: Paraphraser | None, limit: int
+) -> Iterator[Batch | ParaphraseError]:
+    if not texts or paraphraser is None:
+        yield ParaphraseError("there is no text to paraphrase")
+        return
+    rewordings = islice(_rewordings(texts, paraphraser), limit)
+    size = 1 if request.first[0].latent.is_cpu else ACCELERATOR_BATCH
+    read, failure = 0, None
+    while failure is None:
+        batch: list[dict[str, str]] = []
+        with host.idle(request):
+            try:
+                batch.extend(islice(rewordings, size))
+            except Exception as error:
+                failure = first_line(error)
+        if not batch:
+            break
+        read += len(batch)
+        yield [(each["prompt"], host.encode(request, each)) for each in batch]
+    if failure:
+        logger.warning("The paraphraser failed, so another remedy is used: %s", failure)
+        yield ParaphraseError(f"the paraphraser failed: {failure}")
+    elif not read:
+        yield ParaphraseError("the paraphraser yielded nothing")

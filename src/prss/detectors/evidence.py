@@ -1,0 +1,54 @@
+"""How far the whole run's magnitudes depart from those of ordinary runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ..core.case import EVIDENCE, Case, Detector, Reading
+from ..core.frame import Frame
+from ..core.plan import STOCK
+from ..core.profile import rehearsal_steps
+
+
+@dataclass(frozen=True)
+class Evidence(Detector):
+    """A retry is held to the evidence that `retry_rate` of ordinary runs exceed."""
+
+    name = EVIDENCE
+    retry_rate: float = 0.05
+
+    def on_frames(self, frames: Mapping[Case, Frame]) -> Mapping[Case, Reading]:
+        """The profile holds under its own guidance only. Any other run is judged by a rehearsal."""
+        readings, foreign = {}, []
+        for case, frame in frames.items():
+            if (earlier := case.readings[-1].get(self.name)) and earlier.trace:
+                continue
+            if case.request.has_negative or frame.guidance != case.limits.ordinary.guidance:
+                foreign.append(case)
+            else:
+                readings[case] = self.read(case, frame, rehearsing=False)
+        return readings | (self._rehearse(foreign) if foreign else {})
+
+    def read(self, case: Case, frame: Frame, rehearsing: bool) -> Reading:
+        trace = frame.measure()
+        timesteps, magnitudes = [s.timestep for s in trace], [s.magnitude or 0.0 for s in trace]
+        score = float(case.limits.ordinary.evidence(timesteps, magnitudes)[-1])
+        limit = case.limits.evidence_limit(rehearsing, 0 if case.plan is STOCK else self.retry_rate)
+        reason = f"evidence {score:.3g} passed {limit:.3g} at step {len(trace)}"
+        return Reading(score, limit, reason)
+
+    def _rehearse(self, cases: list[Case]) -> dict[Case, Reading]:
+        by_image, readings = {case.image: case for case in cases}, {}
+
+        def on_frame(frames: Mapping[int, Frame]) -> list[int]:
+            going_on = []
+            for image, frame in frames.items():
+                reading = self.read(by_image[image], frame, rehearsing=True)
+                readings[by_image[image]] = replace(reading, trace=frame.trace)
+                if not reading.objects and len(frame.trace) < rehearsal_steps(len(frame.timesteps)):
+                    going_on.append(image)
+            return going_on
+
+        host, request, limits = cases[0].host, cases[0].request, cases[0].limits
+        rehearsal = host.rehearsal(request, limits.ordinary.guidance)
+        host.run(rehearsal, {case.image: case.plan for case in cases}, on_frame)
+        return readings

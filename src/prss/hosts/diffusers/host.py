@@ -1,0 +1,207 @@
+"""A diffusers pipeline as the loop's host. There is no sampling loop here: the stock call runs."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from ...core.equations import finite
+from ...core.errors import UnsupportedError
+from ...core.frame import Frame, Guidance
+from ...core.host import OnFrame, Output, Request
+from ...core.plan import STOCK, Conditioning, Plan
+from ...core.randomness import seeded, snapshot
+from ...core.reports import Step
+from . import tokens
+from .attention import finest_cross_attention
+from .calls import Call
+from .families import unwrapped
+from .identity import lora_scales_restored
+from .pipeline import Pipeline
+from .requests import DiffusersRequest, open_request, rehearsal_of
+from .steps import Rows
+from .view import Seen, Stop, run_stock
+
+_LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
+
+
+def _ours(request: Request) -> DiffusersRequest:
+    assert isinstance(request, DiffusersRequest)
+    return request
+
+
+class DiffusersHost:
+    """Use it inside `holding`. `heartbeat` is called at every step, and may raise to end a run."""
+
+    def __init__(self, pipe: Any, heartbeat: Callable[[], None] = lambda: None) -> None:
+        self.pipeline, self._heartbeat = Pipeline.of(pipe), heartbeat
+        # By denoiser, because pipelines made with from_pipe share it.
+        self._lock = _LOCKS.setdefault(unwrapped(self.pipeline.denoiser), threading.RLock())
+
+    @property
+    def starts_from_noise(self) -> bool:
+        return "text-to-image" in self.pipeline.task
+
+    @property
+    def reads_attention(self) -> bool:
+        return bool(finest_cross_attention(self.pipeline.denoiser)[1])
+
+    @property
+    def pads_with_end(self) -> bool:
+        tokenizer = tokens.tokenizer_of(self.pipeline.stock)
+        single = self.reads_attention and list(self.pipeline.text_encoders) == ["text_encoder"]
+        return bool(single and tokenizer.pad_token_id == tokenizer.eos_token_id)
+
+    @property
+    def tokens_follow_words(self) -> bool:
+        """Whether a conditioning's tokens are CLIP's, in place, with no template around them."""
+        family, tokenizer = self.pipeline.family, tokens.tokenizer_of(self.pipeline.stock)
+        return "CLIP" in type(tokenizer).__name__ and family.clip_tokens
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """LoRA scaling and offloading change the shared modules, so calls take turns."""
+        with self._lock, lora_scales_restored(self.pipeline.stock), torch.no_grad():
+            try:
+                yield
+            except BaseException:
+                self.pipeline.stock.maybe_free_model_hooks()
+                raise
+
+    @contextmanager
+    def idle(self, request: Request) -> Iterator[None]:
+        """Let other calls use the pipeline meanwhile, unless they would draw this call's noise."""
+        if request.arguments.get("generator"):
+            self._lock.release()
+            resume: Callable[[], object] = self._lock.acquire
+        else:
+            resume = snapshot(None, self.pipeline.device)
+        try:
+            yield
+        finally:
+            resume()
+
+    def request(self, arguments: Mapping[str, Any], masks: bool = False) -> Request:
+        return open_request(self.pipeline, self.pipeline.bind((), arguments), masks)
+
+    def rehearsal(self, request: Request, guidance: Guidance) -> Request:
+        return rehearsal_of(self.pipeline, _ours(request), guidance)
+
+    def encode(self, request: Request, texts: Mapping[str, str]) -> Conditioning:
+        return self.encode_each(request, [texts])[0]
+
+    def encode_each(
+        self, request: Request, texts: Sequence[Mapping[str, str]]
+    ) -> list[Conditioning]:
+        request = _ours(request)
+        return request.encoder.encode(texts, request.wording.layout.prompt_first)
+
+    def encode_unpadded(self, text: str) -> Conditioning:
+        return tokens.encode_unpadded(self.pipeline.stock, text)
+
+    def vocabulary(self) -> list[str]:
+        return tokens.vocabulary(self.pipeline.stock)
+
+    def pictures(self, outputs: Sequence[Output]) -> list[Image]:
+        """As PIL, whatever `output_type` made of them."""
+        from diffusers.image_processor import VaeImageProcessor as Processor
+
+        images = [output.image for output in outputs]
+        if isinstance(images[0], torch.Tensor):
+            images = Processor.pt_to_numpy(torch.stack(images))
+        if not isinstance(images[0], Image):
+            images = Processor.numpy_to_pil(np.stack(images))
+        return [image.convert("RGB") for image in images]
+
+    def run(
+        self, request: Request, plans: Mapping[int, Plan], on_frame: OnFrame
+    ) -> Mapping[int, Output]:
+        request = _ours(request)
+        arguments = dict(request.arguments)
+        resume = snapshot(arguments.get("generator"), self.pipeline.device)
+        if unseeded := {image: plan for image, plan in plans.items() if plan.seed is None}:
+            # The others' generators would take the place of these images' own, so they wait.
+            plans = unseeded
+            request.rewind()
+        else:
+            seeds = [plans.get(image, STOCK).seed or 0 for image in range(len(request.first))]
+            arguments.pop("latents", None)
+            arguments["generator"] = seeded(seeds)
+        try:
+            return self._run(request, arguments, plans, on_frame)
+        finally:
+            if request.aside:
+                resume()
+
+    def _run(
+        self,
+        request: DiffusersRequest,
+        arguments: Mapping[str, Any],
+        plans: Mapping[int, Plan],
+        on_frame: OnFrame,
+    ) -> dict[int, Output]:
+        timesteps = request.first[0].timesteps
+        traces: dict[int, list[Step]] = {image: [] for image in plans}
+        rows, guidance = Rows(request.wording, plans, []), request.guidance
+
+        def on_call(call: Call, seen: Seen) -> Any:
+            nonlocal guidance
+            rows.calls.append(call)
+            if seen.guidance_scale is not None:
+                guidance = guidance._replace(scale=float(seen.guidance_scale))
+            for image, trace in traces.items() if len(rows.calls) == 1 else ():
+                if len(trace) == len(timesteps):
+                    raise UnsupportedError("The pipeline takes more steps than its schedule has.")
+                rows.frame(image, request.first[image], trace, timesteps)
+            return rows.answer(call)
+
+        def on_step() -> None:
+            nonlocal rows, traces
+            self._heartbeat()
+            frames = self._finished(request, rows, guidance)
+            traces = {image: frames[image].trace for image in on_frame(frames)}
+            # The frames and the rows refer to each other.
+            frames.clear()
+            rows = Rows(request.wording, plans, [])
+            if not traces:
+                raise Stop
+
+        moves = {
+            image: (request.first[image].latent, plan.latent)
+            for image, plan in plans.items()
+            if plan.latent is not None
+        }
+        if (output := run_stock(self.pipeline, arguments, on_call, on_step, moves)) is None:
+            return {}
+        flags = getattr(output, "nsfw_content_detected", None)
+        has_flags = hasattr(output, "nsfw_content_detected")
+        images = output.images if hasattr(output, "images") else output[0]
+        return {
+            image: Output(trace, images[image], flags and bool(flags[image]), has_flags)
+            for image, trace in traces.items()
+        }
+
+    def _finished(self, request: Request, rows: Rows, guidance: Guidance) -> dict[int, Frame]:
+        """The step's frames, now that it is known whether it has a negative branch."""
+        if True not in rows.branches:
+            raise UnsupportedError("A step never gave the denoiser the prompt.")
+        guided = False in rows.branches
+        scale = guidance.true_scale if guidance.true_scale > 1 else guidance.scale
+        for image, frame in rows.frames.items():
+            frame.guidance = guidance if guided or not request.guided else None
+            if guided and rows.plans[image] is not STOCK:
+                frame.measure()
+            weight = frame.step.weight * guided
+            push = (scale + self.pipeline.family.scale_offset - 1) * weight
+            frame.step = replace(frame.step, weight=weight, scale=1 + push)
+            if frame.is_last:
+                finite(frame.predict(frame.used).float().abs().max().item())
+        for image, mask in rows.masks.items():
+            request.first[image].mask = mask
+        return rows.frames

@@ -1,1 +1,0 @@
-"""The mathematics and the methods. Nothing here knows about diffusers."""

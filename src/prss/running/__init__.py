@@ -1,1 +1,0 @@
-"""Passes over the stock pipeline, and the runner that strings them together."""

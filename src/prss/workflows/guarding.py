@@ -1,0 +1,119 @@
+"""From a command's options to its paraphraser and its guard."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from ..copies.descriptors import DEFAULT_DESCRIPTOR, Descriptor
+from ..copies.references import References
+from ..core.errors import InputError
+from ..guard import Guard, MissingThresholds, calibration_command, choose_method
+from ..paraphrasers.fixed import FixedParaphraser
+from ..paraphrasers.llm import LlmParaphraser
+from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
+from .model import AnyPath, Model
+
+_CALIBRATED = (
+    "steps guidance true_cfg_scale width height scheduler model_config image mask strength"
+)
+
+
+@dataclass
+class ParaphraseOptions:
+    """`paraphrases` holds fixed lists. Otherwise `llm` writes them, here or at `llm_url`."""
+
+    paraphrases: FixedParaphraser | AnyPath | None = None
+    llm: str | None = None
+    llm_url: str | None = None
+    llm_timeout: float = 30.0
+    llm_instruction: str | None = None
+    llm_options: Mapping[str, Any] | str | None = None
+    keep: Sequence[str] | None = None
+
+    def build(self, model: Model) -> tuple[FixedParaphraser | LlmParaphraser, str]:
+        """The paraphraser, and a name for it."""
+        keep, wants_llm = list(self.keep or ()), self.llm or self.llm_url
+        if self.paraphrases and wants_llm:
+            raise InputError("Give either --paraphrases or a language model, not both.")
+        if isinstance(self.paraphrases, FixedParaphraser):
+            return FixedParaphraser(self.paraphrases.lists, keep or self.paraphrases.keep), "given"
+        if self.paraphrases:
+            return FixedParaphraser.load(self.paraphrases, keep), Path(self.paraphrases).name
+        if model.bundle and not wants_llm:
+            return FixedParaphraser.load(model.bundle.paraphrases, keep), model.bundle.paraphraser
+        settings: dict[str, Any] = {"keep": keep, "seed": model.seed}
+        if self.llm_instruction:
+            settings["instruction"] = self.llm_instruction
+        if not self.llm_url:
+            name = self.llm or DEFAULT_MODEL
+            return LocalParaphraser(name, model.device, **settings), name
+        if not self.llm:
+            raise InputError("--llm-url also needs --llm, the model's name on that server.")
+        from ..paraphrasers.server import OpenAIParaphraser
+
+        try:
+            options = self.llm_options or {}
+            settings["options"] = dict(json.loads(options) if isinstance(options, str) else options)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"--llm-options must be a JSON object: {error}") from error
+        return OpenAIParaphraser(self.llm, self.llm_url, self.llm_timeout, **settings), self.llm
+
+
+@dataclass
+class DescriptorOptions:
+    descriptor: str | None = None
+    descriptor_weights: str | None = None
+    copy_threshold: float | None = None
+
+    def build(self, model: Model) -> Descriptor:
+        usual = model.bundle.descriptor if model.bundle else DEFAULT_DESCRIPTOR
+        name = self.descriptor or usual
+        return Descriptor(name, self.descriptor_weights, self.copy_threshold, model.place)
+
+    def references(self, folder: Path, model: Model) -> References:
+        return References(folder, self.build(model))
+
+
+@dataclass
+class GuardOptions:
+    method: str | None = None
+    signal: str = "magnitude"
+    references: Path | None = None
+
+    def build(self, model: Model, words: ParaphraseOptions, copies: DescriptorOptions) -> Guard:
+        """Everything is checked before the model loads, but for what depends on the model."""
+        choose_method(self.method, self.signal, model.calibrated)
+        paraphraser, _ = words.build(model)
+        references = copies.references(self.references, model) if self.references else None
+        settings = model.calibrated, paraphraser, self.method, self.signal
+        try:
+            guard = Guard(model.pipe, *settings, "ignore", references)
+            guard.thresholds_under(model.conditions)
+        except MissingThresholds as error:
+            raise MissingThresholds(error.cause, _command(model, self.signal)) from None
+        return guard
+
+
+def split_options(
+    model: Any, options: Mapping[str, Any]
+) -> tuple[Model, ParaphraseOptions, DescriptorOptions]:
+    """Each option goes to the group that has it, and the rest go to the pipeline."""
+    rest = dict(options)
+    own, words, copies = (
+        {each.name: rest.pop(each.name) for each in fields(group) if each.name in rest}
+        for group in (Model, ParaphraseOptions, DescriptorOptions)
+    )
+    if generator := rest.pop("generator", None):
+        own["seed"] = generator.initial_seed()
+    own["pipeline_arguments"] = rest | dict(own.get("pipeline_arguments", {}))
+    return Model(model, **own), ParaphraseOptions(**words), DescriptorOptions(**copies)
+
+
+def _command(model: Model, signal: str) -> str:
+    """The command that makes thresholds for exactly these options."""
+    options = [(name, getattr(model, name)) for name in _CALIBRATED.split()]
+    options += [(name, x) for name in ("lora", "plugin") for x in getattr(model, name) or ()]
+    options += [("argument", f"{k}={json.dumps(v)}") for k, v in model.pipeline_arguments.items()]
+    return calibration_command(model.name, signal, options)
