@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from diffusers.callbacks import SDCFGCutoffCallback
 from test_stock_features import add_lora
 from tiny import PROMPT, counted_rows, guard, rng
 
@@ -77,7 +78,7 @@ def test_a_file_holds_everything(calibrated, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"version": 1', '"version": 3', "Upgrade"),
         ('"flag": 1.0', '"flag": NaN', "finite"),
         ('"flag": 1.0', '"flag": "1"', "finite"),
         ('"ramp_end": 5.0', '"ramp_end": 2', "below"),
@@ -141,3 +142,63 @@ def test_one_file_covers_several_sizes(pipe, calibrated, tmp_path):
     guarded = guard(pipe, prss.Thresholds.load(tmp_path / "both.json"))
     assert guarded(PROMPT, **SHORT).reports[0].flag == calibrated.flag
     assert guarded(PROMPT, **size).reports[0].flag == small.flag < calibrated.flag
+
+
+@pytest.mark.parametrize(
+    ("part", "name"),
+    [
+        ("text_encoder", "encoder.layers.0.mlp.fc1.weight"),
+        ("text_encoder", "token_embedding.weight"),
+        ("unet", "conv_out.bias"),
+        ("unet", "up_blocks.0.resnets.1.conv2.weight"),
+    ],
+)
+def test_a_fine_tune_of_any_layer_is_another_model(pipe, calibrated, part, name):
+    (weight,) = [x for key, x in getattr(pipe, part).named_parameters() if key.endswith(name)]
+    weight.data += 1e-4 * torch.randn(weight.shape, generator=rng())
+    with pytest.raises(prss.ThresholdsError, match=r"weights .* differ"):
+        guard(pipe, calibrated)(PROMPT, **SHORT)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda pipe: pipe.to(dtype=torch.float16),
+        lambda pipe: pipe.to(dtype=torch.float16).to(dtype=torch.bfloat16),
+        lambda pipe: pipe.text_encoder.resize_token_embeddings(700, mean_resizing=False),
+        lambda pipe: pipe.fuse_qkv_projections(vae=False),
+        lambda pipe: (add_lora(pipe), pipe.disable_lora()),
+        lambda pipe: pipe.unet.to(memory_format=torch.channels_last),
+    ],
+)
+def test_what_leaves_the_weights_alone_is_the_same_model(pipe, calibrated, change):
+    change(pipe)
+    assert guard(pipe, calibrated)(PROMPT, **SHORT).reports[0].flag == calibrated.flag
+
+
+def test_tensors_that_print_alike_do_not_share_a_checkpoint(pipe, tmp_path):
+    one = torch.randn(1, 4, 16, 16, generator=rng())
+    (other := one.clone())[:, :, 4:12] *= 3
+    assert str(one) == str(other)
+
+    def scores(latents, checkpoint):
+        settings = SHORT | {"batch_size": 1, "checkpoint": checkpoint, "latents": latents}
+        return prss.calibrate(pipe, PROMPTS[:2], 0.5, **settings).scores
+
+    assert scores(one, tmp_path) != scores(other, tmp_path) == scores(other, None)
+    with counted_rows(pipe) as rows:
+        scores(other.clone(), tmp_path)
+    assert rows == []
+
+
+def test_calibration_is_of_the_plain_run_whatever_the_call_adds(pipe):
+    def scores(**arguments):
+        return prss.calibrate(pipe, PROMPTS[:3], 0.5, batch_size=1, **SHORT, **arguments).profile
+
+    cutoff = SDCFGCutoffCallback(None, 0)
+    assert scores(negative_prompt="blurry") == scores(callback_on_step_end=cutoff) == scores()
+
+
+def test_a_flag_alone_starts_the_ramp():
+    assert prss.Thresholds(flag=3) == prss.Thresholds(3, 3, 5)
+    assert prss.Thresholds(flag=-1).ramp(0, [1e-9]) == 1

@@ -224,3 +224,31 @@ def test_sd1_at_512_px_uses_published_figures_with_a_notice(pipe):
     )
     with pytest.raises(prss.ThresholdsError, match="--width 256 --height 256"):
         guarded(PROMPT, height=256, width=256, **SHORT)
+
+
+@pytest.mark.parametrize(
+    ("argument", "hint"),
+    [
+        ({"method": "pe"}, r"prss.Guard\(pipe, method="),
+        ({"thresholds": NEVER}, r"prss.Guard\(pipe, thresholds="),
+        ({"num_inference_step": 2}, "Did you mean 'num_inference_steps'"),
+        ({"scale": 3}, "no argument 'scale'"),
+    ],
+)
+def test_what_the_pipeline_does_not_take_is_refused(pipe, argument, hint):
+    with counted_rows(pipe) as rows:
+        with pytest.raises(prss.InputError, match=hint):
+            guard(pipe, NEVER)(PROMPT, output_type="latent", **argument)
+        with pytest.raises(prss.InputError, match="no argument"):
+            prss.calibrate(pipe, [PROMPT], 0.5, **argument)
+    assert rows == []
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_what_it_reads_from_its_kwargs_or_by_position_is_passed_on(pipe):
+    steps = []
+    old_style = {"callback": lambda step, *_: steps.append(step), "callback_steps": 1}
+    result = guard(pipe, NEVER)(PROMPT, 8, 24, 2, **old_style)
+    assert (steps, result.images[0].size) == ([0, 1], (24, 8))
+    with pytest.raises(prss.InputError, match="twice"):
+        guard(pipe, NEVER)(PROMPT, prompt=PROMPT)

@@ -122,3 +122,10 @@ def test_copy_rate_by_hand():
     # With all or no successes, an exact bound is the n-th root of the tail's 1.25%.
     assert (rate, low) == pytest.approx((0.1, 0.1 * 0.0125 ** (1 / 40)))
     assert high == pytest.approx(0.1 + 0.9 * (1 - 0.0125 ** (1 / 50)))
+
+
+def test_references_take_paths_as_text_and_a_threshold_beside_a_descriptor():
+    files, descriptor = sorted(testbed.PLANTED.glob("*.png")), Descriptor("backdrop")
+    assert prss.References(files, descriptor, threshold=0.3).threshold == 0.3
+    assert descriptor.threshold == 0.8
+    assert prss.References(list(map(str, files)), "backdrop").paths == files

@@ -6,7 +6,7 @@ import torch
 from tiny import ALWAYS, NEVER, PROMPT, guard, relative_error, rng
 
 import prss
-from prss.method import rivals
+from prss.remedies import initial_noise
 
 SHORT = {"num_inference_steps": 4, "output_type": "latent"}
 
@@ -82,7 +82,7 @@ def test_initial_noise(pipe):
 
 
 def test_initial_noise_is_bounded(pipe, monkeypatch):
-    monkeypatch.setattr(rivals, "MAX_NOISE_UPDATES", 2)
+    monkeypatch.setattr(initial_noise, "MAX_UPDATES", 2)
     report = guard(pipe, ALWAYS, method="initial-noise")(PROMPT, **SHORT).reports[0]
     assert (report.status, report.notes[0][:9]) == ("unresolved", "2 updates")
 
@@ -104,3 +104,11 @@ def test_anisotropy(pipe):
     cosine = (late_u * late).sum(1) / (late_u.norm(dim=1) * late.norm(dim=1))
     report = guard(pipe, NEVER, signal="anisotropy")(PROMPT, generator=rng(), **SHORT).reports[0]
     assert report.magnitude == pytest.approx(((p - u).norm() + 2 * cosine.mean()).item(), rel=1e-4)
+
+
+def test_random_tokens_are_whole_characters(pipe):
+    reports = guard(pipe, method="random-tokens")(
+        "a", num_images_per_prompt=16, generator=rng(), num_inference_steps=1
+    ).reports
+    for used in (report.prompt_used for report in reports):
+        assert (used.isprintable(), "\ufffd" in used, len(used.split())) == (True, False, 5)

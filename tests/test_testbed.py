@@ -6,11 +6,12 @@ import oracle
 import pytest
 import torch
 from commands import ORDINARY, PLANTS
+from diffusers.callbacks import SDCFGCutoffCallback
 from tiny import counted_rows, relative_error, rng
 
 import prss
+from prss.core.randomness import seeded
 from prss.hosts.diffusers.loading import use_scheduler
-from prss.running.randomness import seeded
 from prss.testbed import DATA, PLANTED, load_paraphraser, load_pipeline, load_thresholds
 from prss.workflows.evaluation.metrics import ClipScore
 
@@ -160,3 +161,15 @@ def test_a_paraphrase_that_lost_the_meaning_is_passed_over(testbed):
         guard = watch(testbed, paraphraser=lambda prompt, texts=rewordings: texts)
         (report,) = guard(CAPTIONS[0], generator=rng(), **STEPS).reports
         assert report.prompt_used == used
+
+
+@pytest.mark.parametrize("step", [0, 1, 9])
+def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, step):
+    arguments = STEPS | {"callback_on_step_end": SDCFGCutoffCallback(None, step)}
+    for seed, caption in enumerate(CAPTIONS[16:22]):
+        result = watch(testbed)(caption, generator=rng(seed), **arguments)
+        assert (result.reports[0].flagged, copies(references, result.images)) == (True, [False])
+    # The run's own magnitudes would flag most of these, since the profile is of guided runs.
+    for seed, prompt in enumerate(ORDINARY[:3]):
+        result = watch(testbed)(prompt, generator=rng(seed), **arguments)
+        assert result.images == testbed(prompt, generator=rng(seed), **arguments).images
