@@ -11,7 +11,6 @@ import torch
 
 from ...core.errors import UnsupportedError
 from ...core.plan import Conditioning
-from ...core.randomness import snapshot
 from .branches import Branch, Layout
 from .pipeline import Pipeline
 from .view import first_step
@@ -78,7 +77,7 @@ class Encoder:
             arguments["guidance_scale"] = scale
         if "generator" in pipeline.parameters:
             arguments["generator"] = torch.Generator()
-        restore = snapshot(None, pipeline.device)
+        restore = pipeline.snapshot()
         try:
             calls, _ = first_step(pipeline, arguments)
         finally:

@@ -16,7 +16,7 @@ from ...core.errors import UnsupportedError
 from ...core.frame import Frame, Guidance
 from ...core.host import OnFrame, Output, Request
 from ...core.plan import STOCK, Conditioning, Plan
-from ...core.randomness import seeded, snapshot
+from ...core.randomness import seeded
 from ...core.reports import Step
 from . import tokens
 from .attention import finest_cross_attention
@@ -81,7 +81,7 @@ class DiffusersHost:
             self._lock.release()
             resume: Callable[[], object] = self._lock.acquire
         else:
-            resume = snapshot(None, self.pipeline.device)
+            resume = self.pipeline.snapshot()
         try:
             yield
         finally:
@@ -124,7 +124,7 @@ class DiffusersHost:
     ) -> Mapping[int, Output]:
         request = _ours(request)
         arguments = dict(request.arguments)
-        resume = snapshot(arguments.get("generator"), self.pipeline.device)
+        resume = self.pipeline.snapshot(arguments.get("generator"))
         if unseeded := {image: plan for image, plan in plans.items() if plan.seed is None}:
             # The others' generators would take the place of these images' own, so they wait.
             plans = unseeded

@@ -3,14 +3,16 @@
 import copy
 import difflib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...core.errors import InputError, UnsupportedError
+from ...core.randomness import snapshot
 from .families import Family, family_among, unwrapped
 
 _VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
@@ -81,9 +83,14 @@ class Pipeline:
     def task(self) -> str:
         return task_of(self.parameters, self.controlnet is not None)
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return torch.device(self.stock._execution_device)
+
+    def snapshot(self, generator: Any = None) -> Callable[[], None]:
+        """A function that puts these generators, or else the global ones, back as they are now."""
+        # Finding the device walks every module, and only the global generators need it.
+        return snapshot(generator, torch.device("cpu") if generator else self.device)
 
     @property
     def is_stock(self) -> bool:

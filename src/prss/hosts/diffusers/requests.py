@@ -12,7 +12,6 @@ from ...core.errors import UnsupportedError
 from ...core.frame import Guidance
 from ...core.host import Request
 from ...core.plan import STOCK, Conditioning
-from ...core.randomness import snapshot
 from ...io.prompts import check_prompt
 from .branches import Layout
 from .calls import Call
@@ -119,7 +118,7 @@ def open_request(
     texts = [each for each in prompts for _ in range(arguments.get("num_images_per_prompt") or 1)]
     if masks and not texts[0]:
         raise UnsupportedError("The masked signal needs the prompt as text, not prompt_embeds.")
-    rewind = snapshot(arguments.get("generator"), pipeline.device)
+    rewind = pipeline.snapshot(arguments.get("generator"))
     try:
         calls, seen = first_step(pipeline, arguments)
     finally:
@@ -194,7 +193,7 @@ def rehearsal_of(
     arguments = plain_arguments(pipeline, request.arguments, guidance)
     if request.conditions.embedded_guidance not in (None, guidance.scale):
         # The denoiser reads the scale, so what was predicted under another one is no use.
-        restore = snapshot(arguments.get("generator"), pipeline.device)
+        restore = pipeline.snapshot(arguments.get("generator"))
         request.rewind()
         request = open_request(pipeline, arguments)
         restore()

@@ -1,0 +1,91 @@
+"""The loop and the search, on a scripted host."""
+
+import pytest
+from scripted import STEPS, Scripted, Text, treated
+from test_watch import THRESHOLDS, m, paraphrase
+
+import prss
+from prss.core.reports import Match
+from prss.detectors.references import NearestReference
+from prss.methods import BY_REFERENCES, Preset
+
+FLAG = prss.Thresholds(2, 10, 20)
+
+
+def steady(magnitude, **settings):
+    return Text([magnitude] * STEPS, **settings)
+
+
+def matching(is_copy):
+    """A detector that finds the pictures of some plans among the references."""
+    return [NearestReference(lambda plans: [Match("x", 0.4 + is_copy(x) / 2) for x in plans], 0.5)]
+
+
+def test_a_flag_at_the_first_step_starts_the_batch_again_in_one_run():
+    host = Scripted([steady(1), steady(3)])
+    reports = treated(host, "ss", FLAG, {"a": steady(1)})
+    assert (host.runs, host.steps) == ([[0, 1], [0, 1]], [1, STEPS])
+    assert [(x.status, x.flagged, x.reason) for x in reports] == [
+        ("clean", False, None),
+        ("mitigated", True, "first-step signal 3 is above 2"),
+    ]
+
+
+def test_a_later_flag_lets_the_others_finish():
+    host = Scripted([steady(1), Text([1] + [m(30)] * 9)])
+    treated(host, "watch", THRESHOLDS, {"a": paraphrase(fidelity=7)})
+    assert (host.runs, host.steps) == ([[0, 1], [1]], [STEPS, STEPS])
+
+
+def test_with_no_remedy_left_the_run_goes_on_unjudged():
+    host = Scripted([Text([m(6)] + [m(30)] * 9)])
+    preset = Preset(prss.methods.METHODS["watch"].detectors, [])
+    (report,) = treated(host, preset, THRESHOLDS, {}, more=matching(lambda plan: True))
+    assert (host.steps, report.status, len(report.notes)) == ([STEPS], "unresolved", 1)
+    assert (report.evidence, report.nearest.similarity) == (pytest.approx(6, rel=1e-4), 0.9)
+
+
+def test_what_no_detector_looked_at_is_never_clean():
+    with pytest.raises(prss.UnsupportedError, match="judged"):
+        treated(Scripted([steady(1)]), Preset([], []), FLAG, {})
+
+
+def test_the_search_takes_the_first_under_the_flag_or_else_the_lowest():
+    def search(**magnitudes):
+        paraphrases = {text: steady(value) for text, value in magnitudes.items()}
+        (report,) = treated(Scripted([steady(5)]), "ss", FLAG, paraphrases)
+        return report.prompt_used, report.status, len(report.notes)
+
+    assert search(a=3, b=2, c=1) == ("b", "mitigated", 0)
+    assert search(a=4, b=3, c=3.5) == ("b", "unresolved", 1)
+    assert search(a=6) == ("prompt 0", "unresolved", 1)
+
+
+def test_after_a_paraphrase_that_passed_a_match_is_not_answered_with_one_that_failed():
+    paraphrases = {"loud": steady(3), "quiet": steady(1)}
+    (report,) = treated(
+        Scripted([steady(5)]), "ss", FLAG, paraphrases, more=matching(lambda _: True)
+    )
+    assert (report.prompt_used, report.status, len(report.rejected)) == ("quiet", "unresolved", 1)
+
+
+def test_references_alone_try_two_seeds_then_paraphrases_then_more_seeds():
+    def tried(paraphrases):
+        host, always = Scripted([steady(1)]), matching(lambda plan: True)
+        (report,) = treated(host, BY_REFERENCES, None, paraphrases, more=always)
+        assert (report.status, len(report.rejected[0].trace)) == ("unresolved", STEPS)
+        return [x.applied for x in report.rejected[1:]] + [report.applied], report.notes[:-1]
+
+    seeds = ["new-seed"] * 2
+    assert tried({"a": steady(1)}) == ([*seeds, "paraphrase", *seeds], [])
+    assert tried({}) == (
+        ["new-seed"] * 5,
+        ["went on with new seeds: the paraphraser yielded nothing"],
+    )
+
+
+def test_each_retry_of_each_image_has_a_seed_of_its_own():
+    seeds = []
+    spy = matching(lambda plan: seeds.append(plan.seed) or True)
+    treated(Scripted([steady(1), steady(1)]), BY_REFERENCES, None, {}, more=spy)
+    assert len(set(seeds) - {None}) == 10
