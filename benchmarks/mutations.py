@@ -3,7 +3,7 @@
     python benchmarks/mutations.py [PATH_PART ...]
 
 A break forces a condition, drops one of its terms or a statement, or triples a setting. It faces
-the quickest tests that reach its line, for a limited time. Verdicts are kept, so a second run
+the quickest tests that reach its line, for SECONDS_EACH (30). Verdicts are kept, so a second run
 tries only what survived or is new. It needs `fork`, so not Windows.
 """
 
@@ -13,9 +13,11 @@ import os
 import signal
 import sys
 import time
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +32,7 @@ SUITES = "core guard watch extend rivals mathematics parity calibration own_pipe
 SUITES += " stock_features testbed"
 TESTS = [f"tests/test_{name}.py" for name in SUITES.split()]
 FOLDER = Path("build/benchmarks/mutations")
-SECONDS = 45
+SECONDS = int(os.environ.get("SECONDS_EACH", 30))
 FILES = sorted(file for part in PARTS for file in SOURCE.glob(part))
 
 
@@ -121,15 +123,16 @@ def is_noticed(broken: Break, tests: dict[str, list[str]], seconds: dict[str, fl
     reaching = {test for line in lines for test in tests.get(line, ())}
     # A setting is read on import, and matters to whatever runs its file.
     reaching = reaching or {x for k, v in tests.items() if str(broken.file) in k for x in v}
-    chosen, turn, spent = [], defaultdict(int), 0.0
-    ranked = []
+    # Those that take the rarest turns nearby come first, and then the quickest.
+    nearby = [tests.get(f"{broken.file}:{broken.node.lineno + at}", ()) for at in range(-8, 9)]
+    rarity = {x: min((len(line) for line in nearby if x in line), default=0) for x in reaching}
+    ranked, turn = [], defaultdict(int)
     for test in sorted(reaching, key=seconds.__getitem__):
         turn[function := test.partition("[")[0]] += 1
-        ranked.append(("test_core" not in test and "test_watch" not in test, turn[function], test))
-    # One case of every test before a second of any.
-    for *_, test in sorted(ranked, key=lambda each: each[:2]):
-        if (spent := spent + seconds[test]) < SECONDS or not chosen:
-            chosen.append(test)
+        ranked.append((seconds[test] * turn[function] ** 0.5 * max(rarity[test], 1), test))
+    chosen = [test for _, test in sorted(ranked)]
+    spent = list(accumulate(map(seconds.__getitem__, chosen)))
+    chosen = chosen[: 1 + bisect(spent, SECONDS)]
 
     def work() -> int:
         stock = SourceFileLoader.get_code

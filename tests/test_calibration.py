@@ -155,7 +155,8 @@ def test_one_file_covers_several_sizes(pipe, calibrated, tmp_path):
 )
 def test_a_fine_tune_of_any_layer_is_another_model(pipe, calibrated, part, name):
     (weight,) = [x for key, x in getattr(pipe, part).named_parameters() if key.endswith(name)]
-    weight.data += 1e-4 * torch.randn(weight.shape, generator=rng())
+    tuned = weight.data[len(weight) // 2 :]
+    tuned += 1e-4 * torch.randn(tuned.shape, generator=rng())
     with pytest.raises(prss.ThresholdsError, match=r"weights .* differ"):
         guard(pipe, calibrated)(PROMPT, **SHORT)
 

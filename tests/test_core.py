@@ -1,10 +1,14 @@
 """The loop and the search, on a scripted host."""
 
+from dataclasses import replace
+
 import pytest
 from scripted import STEPS, Scripted, Text, treated
 from test_watch import THRESHOLDS, m, paraphrase
 
 import prss
+from prss.core.conditions import Conditions, Lora
+from prss.core.fingerprint import changed_parts, pack
 from prss.core.reports import Match
 from prss.detectors.references import NearestReference
 from prss.methods import BY_REFERENCES, Preset
@@ -89,3 +93,53 @@ def test_each_retry_of_each_image_has_a_seed_of_its_own():
     spy = matching(lambda plan: seeds.append(plan.seed) or True)
     treated(Scripted([steady(1), steady(1)]), BY_REFERENCES, None, {}, more=spy)
     assert len(set(seeds) - {None}) == 10
+
+
+BASE = Conditions("m", (1.0, 2.0), "img2img", 8, 8, 500.0, 10, (Lora("a", 1.0, (1.0,)),))
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "by_first_step", "by_profile"),
+    [
+        ({}, {"model": "moved", "weights": (1.005, 2.0)}, None, None),
+        ({}, {"weights": (1.02, 2.0)}, "weights", "weights"),
+        ({}, {"weights": (1.0,)}, "weights", "weights"),
+        ({}, {"weights": ()}, None, None),
+        ({"weights": ()}, {"model": "other"}, "not other", "not other"),
+        (
+            {},
+            {"fingerprint": pack({"denoiser": {"w": [1.0] * 8}}), "weights": (3.0, 2.0)},
+            "weights",
+            "weights",
+        ),
+        (
+            {"fingerprint": pack({"denoiser": {"w": [1.0] * 8}})},
+            {"weights": (3.0, 2.0)},
+            "weights",
+            "weights",
+        ),
+        ({}, {"task": "inpainting"}, "not inpainting", "not inpainting"),
+        ({}, {"loras": (*BASE.loras, Lora("b", 1.0, (2.0,)))}, "LoRA b", "LoRA b"),
+        ({}, {"first_timestep": 501.0}, "not 501", None),
+        ({}, {"first_timestep": 601.0}, "not 601", "not 601"),
+        (
+            {"task": "text-to-image"},
+            {"task": "text-to-image", "first_timestep": 999.0},
+            "999",
+            None,
+        ),
+        ({}, {"embedded_guidance": 3.0}, "guidance", None),
+    ],
+)
+def test_which_changes_thresholds_hold_for(then, now, by_first_step, by_profile):
+    for any_schedule, named in ((False, by_first_step), (True, by_profile)):
+        found = replace(BASE, **then).differences(replace(BASE, **now), any_schedule=any_schedule)
+        assert [named in each for each in found] == [True] if named else not found
+
+
+def test_a_fingerprint_compares_the_parts_and_tensors_that_both_have():
+    def changed(**parts):
+        return changed_parts(pack({"a": {"w": [0.3] * 8}, "b": {"w": [0.3] * 8}}), pack(parts))
+
+    assert changed(a={"w": [0.3] * 8, "added": [1.0] * 8}, b={}) == []
+    assert changed(a={"renamed": [0.3] * 8}, b={"w": [0.3] * 7 + [0.30001]}) == ["a", "b"]

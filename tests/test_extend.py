@@ -6,7 +6,7 @@ import pytest
 import torch
 from commands import ORDINARY
 from families import family
-from tiny import ALWAYS, NEVER, OTHER, PROMPT, counted_rows, guard, relative_error, rng
+from tiny import NEVER, OTHER, PROMPT, counted_rows, guard, relative_error, rng
 
 import prss
 from prss.extend import Conditioning, Method, Plan, Ramp, Signal, register_method, register_signal
@@ -32,6 +32,7 @@ def test_a_plan_with_only_a_prompt_draws_that_prompt(pipe):
         lambda case: Plan("idle"),
         lambda case: Plan("idle", prompt=PROMPT.upper()),
         lambda case: Plan("idle", case.probe.prompt),
+        lambda case: Plan("idle", latent=case.probe.latent.clone()),
         lambda case: Plan("idle", rule=Ramp(1e6, 2e6)),
     ],
 )
@@ -110,12 +111,16 @@ def test_what_a_method_needs_is_checked_beforehand(need, name):
     register_method("ours", Method(lambda case: [], needs=frozenset({need})))
     with pytest.raises(prss.UnsupportedError, match="ours needs"):
         guard(family(name)[0], method="ours")
+    register_signal("ours", Signal(None, frozenset({need})))
+    with pytest.raises(prss.UnsupportedError, match="signal ours needs"):
+        guard(family(name)[0], signal="ours")
     assert guard(family("sd1")[0], method="ours").method == "ours"
 
 
 def test_a_method_that_needs_text_refuses_embeddings(pipe):
     register_method("ours", Method(lambda case: [], needs=frozenset({"text"})))
-    embeds = torch.zeros(1, 77, 16)
-    for method, thresholds in (("ours", NEVER), ("random-tokens", ALWAYS)):
+    register_signal("ours", Signal(None, frozenset({"text"})))
+    needy = [{"method": x} for x in ("ours", "random-tokens", "padding")]
+    for settings in needy + [{"signal": x} for x in ("ours", "masked")]:
         with pytest.raises(prss.UnsupportedError, match="as text"):
-            guard(pipe, thresholds, method=method)(prompt_embeds=embeds + 1, **SHORT)
+            guard(pipe, NEVER, **settings)(prompt_embeds=torch.ones(1, 77, 16), **SHORT)

@@ -155,7 +155,7 @@ def test_the_signal_is_the_same_with_a_negative_prompt_and_without_guidance(name
 @pytest.mark.parametrize("name", [name for name in TYPICAL if name != "sdxl-controlnet"])
 def test_in_a_batch_the_unflagged_keep_their_bits_beside_a_treated_one(name):
     pipe, arguments = family(name)
-    prompts, substitute = [PROMPT, "a cat"], tiny.OTHER
+    prompts, substitute = [PROMPT, "a cat"], f"{PROMPT}, and more"
     method = Method(
         lambda case: [Plan("reworded", prompt=substitute)],
         detect=lambda case, trace, last: "chosen" if case.wording.prompt == PROMPT else None,
@@ -311,7 +311,9 @@ def test_a_prediction_at_another_timestep_gets_that_steps_own_argument(name):
     assert next(time for time in times if time != times[0]) == pytest.approx(third_last, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", [*UNCONDITIONAL, "sd1", "flux", "qwen", "z-image-turbo", "pixart"])
+@pytest.mark.parametrize(
+    "name", [*UNCONDITIONAL, "sd1", "sd3-img2img", "flux", "qwen", "z-image-turbo", "pixart"]
+)
 def test_references_alone_redraw_a_match_from_another_seed(name, tmp_path):
     pipe, arguments = family(name)
     arguments["output_type"] = "pil"
@@ -333,6 +335,7 @@ def test_references_alone_redraw_a_match_from_another_seed(name, tmp_path):
     )
     assert "protected.png" in matched.reason
     assert matched.nearest.similarity <= 0.99
+    arguments |= {"image": [arguments["image"]] * 2} if "image" in arguments else {}
     again = pipe(generator=[rng(matched.seed_used), rng(matched.seed_used)], **arguments).images[1]
     assert result.images[1] != own[1]
     assert references.descriptor.embed([again, result.images[1]]).prod(0).sum() > 0.999
@@ -367,3 +370,32 @@ def test_nan_without_guidance_is_never_clean():
     pipe.transformer.register_forward_hook(spoil, with_kwargs=True)
     with pytest.raises(prss.ModelError, match="NaN"):
         guard(pipe, NEVER)(PROMPT, **arguments)
+
+
+@pytest.mark.parametrize("name", ["qwen", "flux-true"])
+def test_one_negative_prompt_may_serve_a_list_of_prompts(name):
+    pipe, arguments = family(name)
+    prompts, arguments["negative_prompt"] = [PROMPT, "a cat"], "blurry"
+    result = guard(pipe, NEVER)(prompts, generator=rng(), **arguments)
+    assert torch.equal(result.images, stock(pipe, prompts, arguments))
+    one, listed = (
+        guard(pipe)(prompts, generator=rng(), **arguments | {"negative_prompt": negative}).images
+        for negative in ("blurry", ["blurry"] * 2)
+    )
+    assert relative_error(one, listed) < 1e-5
+
+
+def test_watch_rehearses_embeddings_that_come_with_their_masks():
+    pipe, arguments = family("pixart")
+    guarded = guard(pipe, prss.calibrate(pipe, ORDINARY[:4], 0.2, **arguments))
+    names = "prompt_embeds", "prompt_attention_mask"
+    encoded = pipe.encode_prompt(PROMPT, negative_prompt="blurry", max_sequence_length=64)
+    embedded = dict(zip([*names, *(f"negative_{x}" for x in names)], encoded, strict=True))
+    by_text, by_embeddings = (
+        guarded(generator=rng(), **arguments, **given).reports[0].evidence
+        for given in (
+            {"prompt": PROMPT, "negative_prompt": "blurry"},
+            embedded | {"negative_prompt": None},
+        )
+    )
+    assert by_embeddings == pytest.approx(by_text, rel=1e-3)

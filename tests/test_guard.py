@@ -252,3 +252,8 @@ def test_what_it_reads_from_its_kwargs_or_by_position_is_passed_on(pipe):
     assert (steps, result.images[0].size) == ([0, 1], (24, 8))
     with pytest.raises(prss.InputError, match="twice"):
         guard(pipe, NEVER)(PROMPT, prompt=PROMPT)
+
+
+def test_a_blank_paraphrase_never_wins(pipe):
+    report = guard(pipe, paraphrases=["", " ", OTHER])(PROMPT, generator=rng(), **SHORT).reports[0]
+    assert [candidate.prompt for candidate in report.candidates] == [OTHER]

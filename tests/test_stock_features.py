@@ -263,3 +263,15 @@ def test_gradient_methods_work_under_inference_mode(pipe, signal):
     with torch.inference_mode():
         inside = guarded(PROMPT, generator=rng(), **SHORT).images
     assert relative_error(inside, guarded(PROMPT, generator=rng(), **SHORT).images) < 1e-5
+
+
+def test_an_offloaded_denoiser_leaves_the_device_before_a_text_encoder_runs(pipe):
+    offload_by_model(pipe)
+    events = []
+    for hook in (each for each in pipe._all_hooks if each.model is pipe.unet):
+        hook.offload = lambda: events.append("o")
+    pipe.unet.register_forward_hook(lambda *_: events.append("u"))
+    pipe.text_encoder.register_forward_hook(lambda *_: events.append("t"))
+    flagged(pipe)
+    assert "ut" not in "".join(events)
+    assert "uot" in "".join(events)

@@ -173,3 +173,20 @@ def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, st
     for seed, prompt in enumerate(ORDINARY[:3]):
         result = watch(testbed)(prompt, generator=rng(seed), **arguments)
         assert result.images == testbed(prompt, generator=rng(seed), **arguments).images
+
+
+@pytest.mark.parametrize("arguments", [{}, *FOREIGN])
+@pytest.mark.parametrize("step", [0, 8])
+def test_a_callback_that_brings_in_a_memorized_prompt_is_seen(testbed, arguments, step):
+    memorized = testbed.encode_prompt(CAPTIONS[0], "cpu", 1, False)[0].detach()
+
+    def swap(pipe, index, timestep, tensors):
+        embeds = tensors["prompt_embeds"]
+        return {"prompt_embeds": torch.cat([embeds[:1], memorized])} if index == step else {}
+
+    callback = {
+        "callback_on_step_end": swap,
+        "callback_on_step_end_tensor_inputs": ["prompt_embeds"],
+    }
+    result = watch(testbed)(ORDINARY[0], generator=rng(), **STEPS, **arguments, **callback)
+    assert result.reports[0].flagged

@@ -20,6 +20,7 @@ from .core.profile import rehearsal_steps
 from .core.reports import Candidate, Step
 from .core.thresholds import Limits
 from .detectors.evidence import Evidence
+from .detectors.signals import lacking_mask
 from .hosts.diffusers.families import Family, register_family
 from .remedies import initial_noise, padding
 
@@ -100,7 +101,7 @@ class _Wording:
         return self._case.host.vocabulary()
 
     def encode_unpadded(self) -> Conditioning:
-        return self._case.host.encode_unpadded(self._case.text)
+        return self._case.host.encode_unpadded(str(self.prompt))
 
 
 @dataclass(eq=False)
@@ -182,8 +183,6 @@ def _adapted(case: core.Case) -> Case:
 
 
 def _judge(method: Method, case: core.Case, frame: frames.Frame, rehearsing: bool) -> core.Reading:
-    if "text" in method.needs:
-        case.text  # noqa: B018
     adapted, reason, whole_run = _adapted(case), None, "profile" in method.needs
     adapted.rehearsing, steps = rehearsing, len(frame.timesteps)
     last = len(frame.before) + 1 == (rehearsal_steps(steps) if rehearsing else steps)
@@ -216,19 +215,18 @@ class _RunJudge(Evidence):
         return _judge(self.method, case, frame, rehearsing)
 
 
+def _lacking(needs: frozenset[str]) -> Callable[[Host], str | None]:
+    checks = {"mask": lacking_mask, "noise": initial_noise.lacking, "padding": padding.lacking}
+    return lambda host: next(filter(None, (checks[x](host) for x in checks if x in needs)), None)
+
+
 def register_method(name: str, method: Method) -> None:
     """Make `method` available to `Guard` and to every command."""
-
-    def lacking(host: Host) -> str | None:
-        if "mask" in method.needs and not host.reads_attention:
-            return "a UNet's cross-attention"
-        checks = {"noise": initial_noise.lacking, "padding": padding.lacking}
-        return next(filter(None, (checks[need](host) for need in method.needs & set(checks))), None)
-
     judge = _RunJudge if "profile" in method.needs else _StepJudge
     reads = {need: need in method.needs for need in ("paraphrases", "ramp", "profile")}
     remedies = [lambda case: method.plans(_adapted(case))]
-    preset = methods.Preset([judge(method=method)], remedies, lacking, **reads)
+    reads["needs_text"] = "text" in method.needs
+    preset = methods.Preset([judge(method=method)], remedies, _lacking(method.needs), **reads)
     methods.add(methods.METHODS, "method", name, preset)
 
 
@@ -239,4 +237,5 @@ def register_signal(name: str, signal: Signal) -> None:
         text = frame.encode(prompt) if isinstance(prompt, str) else prompt
         return signal.score(_probe(frame), text)
 
-    methods.add(methods.SIGNALS, "signal", name, frames.Signal(name, score, "mask" in signal.needs))
+    needs = "mask" in signal.needs, bool(signal.needs & {"mask", "text"}), _lacking(signal.needs)
+    methods.add(methods.SIGNALS, "signal", name, frames.Signal(name, score, *needs))

@@ -71,10 +71,8 @@ def check_fit(host: DiffusersHost, method: str, signal: str) -> None:
             f"{kind} takes no prompt, so it has no guidance to measure. Guard it with references "
             "and no thresholds, and audit it against its training images."
         )
-    if signal_named(signal).masked and not host.reads_attention:
-        raise UnsupportedError(
-            f"The signal {signal} needs a UNet's cross-attention, which {kind} lacks."
-        )
+    if lacking := signal_named(signal).lacking(host):
+        raise UnsupportedError(f"The signal {signal} needs {lacking}, which {kind} lacks.")
     if lacking := method_named(method).lacking(host):
         raise UnsupportedError(f"The method {method} needs {lacking}, which {kind} lacks.")
 
@@ -173,6 +171,14 @@ def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any])
         thresholds = guard.thresholds_under(request.conditions)
         name = str(guard.method) if thresholds else REFERENCES_ALONE
         method = method_named(name) if thresholds else BY_REFERENCES
+        if thresholds and not request.texts[0] and (method.needs_text or signal.needs_text):
+            raise UnsupportedError(
+                f"The method {name} with the signal {signal.name} needs the prompt as text, not "
+                "prompt_embeds."
+            )
+        if thresholds:
+            # While the text encoders are still on the device.
+            request.first[0].encode("")
         detectors = list(method.detectors)
         if references is not None:
             detectors.append(NearestReference(references.nearest, references.threshold))

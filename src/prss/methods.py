@@ -34,6 +34,7 @@ class Preset:
     detectors: Sequence[Detector]
     remedies: Sequence[Remedy]
     lacking: Callable[[Host], str | None] = lambda host: None
+    needs_text: bool = False
     paraphrases: bool = False
     ramp: bool = False
     profile: bool = False
@@ -56,17 +57,17 @@ METHODS: dict[str, Preset] = {
     "ss": Preset(_FLAG, [search.ss], paraphrases=True),
     "pr": Preset(_FLAG, [engineering.pr], ramp=True),
     "pe": Preset(_FLAG, [engineering.pe]),
-    "random-tokens": Preset(_FLAG, [random_tokens]),
+    "random-tokens": Preset(_FLAG, [random_tokens], needs_text=True),
     "delayed-guidance": Preset([*_FLAG, NeverGuided()], [delayed_guidance]),
     "initial-noise": Preset(_FLAG, [initial_noise.initial_noise], initial_noise.lacking),
-    "padding": Preset(_FLAG, [padding.padding], padding.lacking),
+    "padding": Preset(_FLAG, [padding.padding], padding.lacking, needs_text=True),
 }
 # The guard adds the references' detector to every method. This one has no other, so it can't be
 # swept over thresholds or chosen without references.
 BY_REFERENCES = Preset([], [_two_seeds, redraw.paraphrases, redraw.new_seeds])
 SIGNALS: dict[str, Signal] = {
     "magnitude": Signal("magnitude", signals.magnitude),
-    "masked": Signal("masked", signals.masked, masked=True),
+    "masked": Signal("masked", signals.masked, True, True, signals.lacking_mask),
     "anisotropy": Signal("anisotropy", signals.anisotropy),
 }
 

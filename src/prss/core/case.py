@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from .equations import finite
-from .errors import UnsupportedError
 from .frame import Frame, Signal
 from .host import Host, Output, Request
 from .plan import STOCK, Conditioning, Plan, Rule
@@ -72,12 +71,6 @@ class Case:
     def prompt_used(self) -> str | None:
         return self.prompt if self.plan.prompt is None else self.plan.prompt
 
-    @property
-    def text(self) -> str:
-        if self.prompt is None:
-            raise UnsupportedError("This method needs the prompt as text, not prompt_embeds.")
-        return self.prompt
-
     def score(self, conditioning: Conditioning | None = None) -> float:
         """The first-step signal of a substitute, or of the user's prompt."""
         memo, key = self.first.memo, (self.signal, conditioning or self.first.prompt)
@@ -107,13 +100,13 @@ class Case:
         """Whether the plan made the run differ from the stock one, whatever it claims."""
         ours, theirs = (self.plan.conditioning or self.first.prompt), self.first.prompt
         pairs = [(ours.tokens, theirs.tokens), (ours.pooled, theirs.pooled)]
-        reworded = any(
+        moved = any(
             a.shape != b.shape or not torch.allclose(a.to(b), b, atol=1e-4)
-            for a, b in pairs
+            for a, b in [*pairs, (self.plan.latent, self.first.latent)]
             if a is not None and b is not None
         )
         steered = any(step.weight or not step.guided for step in trace)
-        return reworded or steered or not self.plan.keeps_the_noise
+        return moved or steered or self.plan.seed is not None
 
     def report(self, method: str) -> Report:
         assert self.output is not None

@@ -29,6 +29,7 @@ class Frame:
 
     `denoise(prompts, latent, timestep)` gives a row for each prompt; None stands for the frame's
     own. `guidance` is None at a step that has lost the negative row with which the run began.
+    `reprompted` says that a callback has put other text in the prompt's place.
     `mask` is the bright-ending mask, which a first frame gets when its unguarded run ends.
     """
 
@@ -41,6 +42,7 @@ class Frame:
     denoise: Callable[[Sequence[Prompt], Tensor | None, float | None], Tensor]
     encode: Callable[[str], Conditioning]
     guidance: Guidance | None = None
+    reprompted: bool = False
     mask: Tensor | None = None
     predictions: dict[tuple[Prompt, float | None], Tensor] = field(default_factory=dict)
     # Other work that is paid for once, however many methods treat this image.
@@ -88,3 +90,5 @@ class Signal:
     name: str
     score: Callable[[Frame, Prompt], Tensor]
     masked: bool = False
+    needs_text: bool = False
+    lacking: Callable[[Any], str | None] = lambda host: None

@@ -32,6 +32,10 @@ def seed_for(*key: object) -> int:
     return int(hashlib.sha256(json.dumps(key).encode()).hexdigest()[:12], 16)
 
 
+def first_seed(generator: torch.Generator | list[torch.Generator]) -> int:
+    return (generator[0] if isinstance(generator, list) else generator).initial_seed()
+
+
 def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
     """One generator an image, on the CPU, so that a seed gives the same noise on any device."""
     return [torch.Generator().manual_seed(seed) for seed in seeds]

@@ -41,16 +41,20 @@ def paraphrases_of(
     return [shared[key] for key in keys]
 
 
-def _rewordings(texts: Mapping[str, str], paraphraser: Paraphraser) -> Iterator[dict[str, str]]:
+def _rewordings(
+    texts: Mapping[str, str], paraphraser: Paraphraser, limit: int
+) -> Iterator[dict[str, str]]:
     """A second prompt may hold the trigger too, so each is reworded in step with the first."""
     distinct = list(dict.fromkeys(texts.values()))
     sources = [paraphraser(text) for text in distinct]
     if any(isinstance(source, str) for source in sources):
         raise TypeError("it must return an iterable of strings, not one string")
-    for rewordings in zip(*sources, strict=False):
+    for rewordings in islice(zip(*sources, strict=False), limit):
         if not all(isinstance(text, str) for text in rewordings):
             raise TypeError(f"it must yield strings, not {rewordings[0]!r}")
-        yield {name: rewordings[distinct.index(text)] for name, text in texts.items()}
+        # A blank has no guidance at all, so it would win the search.
+        if all(text.strip() for text in rewordings):
+            yield {name: rewordings[distinct.index(text)] for name, text in texts.items()}
 
 
 def _read(
@@ -59,7 +63,7 @@ def _read(
     if not texts or paraphraser is None:
         yield ParaphraseError("there is no text to paraphrase")
         return
-    rewordings = islice(_rewordings(texts, paraphraser), limit)
+    rewordings = _rewordings(texts, paraphraser, limit)
     size = 1 if request.first[0].latent.is_cpu else ACCELERATOR_BATCH
     read, failure = 0, None
     while failure is None:

@@ -20,17 +20,20 @@ class Evidence(Detector):
         """The profile holds under its own guidance only. Any other run is judged by a rehearsal."""
         readings, foreign = {}, []
         for case, frame in frames.items():
-            if (earlier := case.readings[-1].get(self.name)) and earlier.trace:
-                continue
-            if case.request.has_negative or frame.guidance != case.limits.ordinary.guidance:
-                foreign.append(case)
-            else:
+            usual = (
+                frame.guidance == case.limits.ordinary.guidance and not case.request.has_negative
+            )
+            # A rehearsal has no callbacks, so it says nothing about the text that one brings in.
+            if usual or frame.reprompted:
                 readings[case] = self.read(case, frame, rehearsing=False)
+            elif not (earlier := case.readings[-1].get(self.name)) or not earlier.trace:
+                foreign.append(case)
         return readings | (self._rehearse(foreign) if foreign else {})
 
     def read(self, case: Case, frame: Frame, rehearsing: bool) -> Reading:
         trace = frame.measure()
-        timesteps, magnitudes = [s.timestep for s in trace], [s.magnitude or 0.0 for s in trace]
+        measured = [(step.timestep, step.magnitude) for step in trace if step.magnitude is not None]
+        timesteps, magnitudes = zip(*measured, strict=True)
         score = float(case.limits.ordinary.evidence(timesteps, magnitudes)[-1])
         limit = case.limits.evidence_limit(rehearsing, 0 if case.plan is STOCK else self.retry_rate)
         reason = f"evidence {score:.3g} passed {limit:.3g} at step {len(trace)}"

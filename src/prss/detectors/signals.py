@@ -6,6 +6,7 @@ from torch.nn.functional import cosine_similarity
 from ..core import equations
 from ..core.errors import UnsupportedError
 from ..core.frame import Frame, Prompt
+from ..core.host import Host
 
 # Asthana and Belagiannis fitted this weight on SD 1.4.
 ALIGNMENT_WEIGHT = 2.0
@@ -14,6 +15,10 @@ ALIGNMENT_WEIGHT = 2.0
 def magnitude(frame: Frame, prompt: Prompt) -> Tensor:
     """m (Wen et al., ICLR 2024)."""
     return equations.magnitude(frame.predict(prompt), frame.predict(""))
+
+
+def lacking_mask(host: Host) -> str | None:
+    return None if host.reads_attention else "a UNet's cross-attention"
 
 
 def masked(frame: Frame, prompt: Prompt) -> Tensor:

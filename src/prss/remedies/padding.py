@@ -12,6 +12,6 @@ def lacking(host: Host) -> str | None:
 
 
 def padding(case: Case) -> Iterator[Plan]:
-    conditioning = case.host.encode_unpadded(case.text)
+    conditioning = case.host.encode_unpadded(str(case.prompt))
     passes = case.score(conditioning) <= case.limits.flag
     yield Plan("padding", conditioning, resolved=passes, identity="unpadded")

@@ -20,7 +20,7 @@ def _is_text(token: str) -> bool:
 def random_tokens(case: Case) -> Iterator[Plan]:
     rng, vocabulary = random.Random(noise_key(case.first.latent)), case.host.vocabulary()
     tokens = filter(_is_text, iter(lambda: rng.choice(vocabulary), None))
-    words = case.text.split(" ")
+    words = str(case.prompt).split(" ")
     for _ in range(TOKENS):
         words.insert(rng.randint(0, len(words)), next(tokens))
     conditioning = case.first.encode(text := " ".join(words))

@@ -16,7 +16,7 @@ from ..core.equations import conformal_limit, fewest_scores
 from ..core.errors import InputError, ThresholdsError
 from ..core.frame import Guidance
 from ..core.profile import Profile, fit_profile, rehearsal_steps, robust_spread
-from ..core.randomness import seed_for
+from ..core.randomness import first_seed, seed_for
 from ..core.thresholds import RAMP_RATIO
 from ..guard import check_fit
 from ..io.files import content_digest, digest, read_document, write_document
@@ -79,7 +79,7 @@ def calibrate(
     if batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}.")
     if generator := pipeline_arguments.pop("generator", None):
-        seed = generator.initial_seed()
+        seed = first_seed(generator)
     model, signals = Model(pipe), [signal] if isinstance(signal, str) else list(signal)
     for name in signals:
         check_fit(model.host, "none", name)

@@ -9,6 +9,7 @@ from typing import Any
 from ..copies.descriptors import DEFAULT_DESCRIPTOR, Descriptor
 from ..copies.references import References
 from ..core.errors import InputError
+from ..core.randomness import first_seed
 from ..guard import Guard, MissingThresholds, calibration_command, choose_method
 from ..paraphrasers.fixed import FixedParaphraser
 from ..paraphrasers.llm import LlmParaphraser
@@ -106,7 +107,7 @@ def split_options(
         for group in (Model, ParaphraseOptions, DescriptorOptions)
     )
     if generator := rest.pop("generator", None):
-        own["seed"] = generator.initial_seed()
+        own["seed"] = first_seed(generator)
     own["pipeline_arguments"] = rest | dict(own.get("pipeline_arguments", {}))
     return Model(model, **own), ParaphraseOptions(**words), DescriptorOptions(**copies)
 

@@ -9,12 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from PIL.Image import Image
-
 from ..core.conditions import Conditions
 from ..core.errors import InputError, ThresholdsError, first_line
 from ..core.host import Request
-from ..core.randomness import seeded
 from ..hosts.diffusers.host import DiffusersHost
 from ..hosts.diffusers.loading import CHECKPOINTS, check_names, family_at, load_pipeline
 from ..hosts.diffusers.pipeline import silent
@@ -155,7 +152,7 @@ class Model:
 
     def call(self, prompts: Sequence[str], seeds: Sequence[int], **changes: Any) -> dict[str, Any]:
         """The pipeline's arguments for an image of each seed, and prompts if it takes them."""
-        arguments = self.arguments | changes | {"generator": seeded(seeds)}
+        arguments = self.host.pipeline.seeded(self.arguments | changes, seeds)
         if not self.host.pipeline.takes_prompt:
             return arguments | {"batch_size": len(seeds)}
         # Some pipelines want as many negative prompts as prompts.
@@ -164,9 +161,6 @@ class Model:
             for name, text in arguments.items()
             if name.startswith("negative_prompt") and isinstance(text, str)
         }
-        if self.host.pipeline.task == "img2img" and isinstance(arguments.get("image"), Image):
-            # SD3 can't share one picture between generators.
-            arguments["image"] = [arguments["image"]] * len(seeds)
         return arguments | listed | {"prompt": list(prompts)}
 
     @cached_property

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError
+from ..core.randomness import first_seed
 from ..io.datasets import kind_of
 from ..io.files import replacing
 from ..io.jobs import Job, is_first_process, once
@@ -84,7 +85,7 @@ def scan(
     if min(noises, scan_steps, batch_size) < 1:
         raise InputError("noises, scan_steps and batch_size must be at least 1.")
     if generator := pipeline_arguments.pop("generator", None):
-        seed = generator.initial_seed()
+        seed = first_seed(generator)
     model = Model(pipe, thresholds, seed=seed, pipeline_arguments=pipeline_arguments)
     scanner, batches = _scanner(model, signal, noises, scan_steps), list(batched(texts, batch_size))
     return [

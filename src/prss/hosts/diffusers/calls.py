@@ -71,7 +71,8 @@ class Call:
     def _row(self, path: str | None, row: int) -> Any:
         if path is None or (value := _at(self.arguments, path)) is None:
             return None
-        return value if path in self.family.shared else value[row][None]
+        # Some denoisers spread one row of text over all their images.
+        return value if path in self.family.shared else value[min(row, len(value) - 1)][None]
 
     def latent(self, row: int) -> Tensor:
         latent: Tensor = self._row(self.family.latent, row)

@@ -16,7 +16,6 @@ from ...core.errors import UnsupportedError
 from ...core.frame import Frame, Guidance
 from ...core.host import OnFrame, Output, Request
 from ...core.plan import STOCK, Conditioning, Plan
-from ...core.randomness import seeded
 from ...core.reports import Step
 from . import tokens
 from .attention import finest_cross_attention
@@ -132,7 +131,7 @@ class DiffusersHost:
         else:
             seeds = [plans.get(image, STOCK).seed or 0 for image in range(len(request.first))]
             arguments.pop("latents", None)
-            arguments["generator"] = seeded(seeds)
+            arguments = self.pipeline.seeded(arguments, seeds)
         try:
             return self._run(request, arguments, plans, on_frame)
         finally:
@@ -195,6 +194,9 @@ class DiffusersHost:
         scale = guidance.true_scale if guidance.true_scale > 1 else guidance.scale
         for image, frame in rows.frames.items():
             frame.guidance = guidance if guided or not request.guided else None
+            if request.arguments.get("callback_on_step_end") and frame.used is frame.prompt:
+                now = rows.branches[True].conditioning(image).tokens
+                frame.reprompted = not torch.equal(now, frame.prompt.tokens)
             if guided and rows.plans[image] is not STOCK:
                 frame.measure()
             weight = frame.step.weight * guided

@@ -13,8 +13,8 @@ from ...core.fingerprint import VALUES, pack
 from .families import unwrapped
 
 SAMPLE = 24
-# Textual inversion appends rows to an embedding, and changes no prompt that doesn't use them.
-_EMBEDDING_ROWS = 256
+# An embedding is sampled in bands of so many rows, since textual inversion appends more.
+_BAND = 256
 _PLAIN = torch.float32, torch.float16, torch.bfloat16
 # What wrappers put into a tensor's name, and what some releases of transformers do.
 _WRAPPING = re.compile(r"\b(base_layer|_orig_mod|text_model)\.")
@@ -43,21 +43,24 @@ def weight_sample(denoiser: nn.Module) -> tuple[float, ...]:
     return tuple(value for layer in chosen for value in _sample(layer))
 
 
+def _spread(flat: Tensor) -> Tensor:
+    flat = flat.repeat(VALUES) if len(flat) < VALUES else flat
+    # An odd stride, so that the values don't all come from one column.
+    return flat[:: (len(flat) // VALUES - 1) | 1][:VALUES]
+
+
 def _samples(model: nn.Module) -> dict[str, list[float]]:
     picked: dict[str, Tensor] = {}
     for path, layer in unwrapped(model).named_modules():
         for name, parameter in layer._parameters.items() if "lora_" not in path else ():
             if parameter is None or (weight := _readable(layer, name)) is None:
                 continue
-            flat = (
-                weight[:_EMBEDDING_ROWS] if isinstance(layer, nn.Embedding) else weight
-            ).flatten()
-            if len(flat) < VALUES:
-                flat = flat.repeat(VALUES)
-            # An odd stride, so that the values don't all come from one column.
-            stride = (len(flat) // VALUES - 1) | 1
-            if len(flat):
-                picked[_WRAPPING.sub("", f"{path}.{name}")] = flat[::stride][:VALUES]
+            key = _WRAPPING.sub("", f"{path}.{name}")
+            if isinstance(layer, nn.Embedding) and len(weight) >= _BAND:
+                bands = weight[: len(weight) // _BAND * _BAND].view(-1, _BAND * weight.shape[1])
+                picked |= {f"{key}@{at}": _spread(band) for at, band in enumerate(bands)}
+            elif weight.numel():
+                picked[key] = _spread(weight.flatten())
     # One transfer for each device, and not one for each tensor.
     samples: dict[str, list[float]] = {}
     for place in {(values.device, values.dtype) for values in picked.values()}:

@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import nn
 
 from ...core.errors import InputError, UnsupportedError
-from ...core.randomness import snapshot
+from ...core.randomness import seeded, snapshot
 from .families import Family, family_among, unwrapped
 
 _VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
@@ -112,6 +113,14 @@ class Pipeline:
         """An argument as given, or the pipeline's default for it."""
         default = self.parameters[name].default if name in self.parameters else None
         return arguments.get(name, None if default is inspect.Parameter.empty else default)
+
+    def seeded(self, arguments: Mapping[str, Any], seeds: Sequence[int]) -> dict[str, Any]:
+        """The arguments, with a generator for each image."""
+        changes: dict[str, Any] = {"generator": seeded(seeds)}
+        if self.task == "img2img" and isinstance(arguments.get("image"), Image):
+            # SD3 can't share one picture between generators.
+            changes["image"] = [arguments["image"]] * len(seeds)
+        return {**arguments, **changes}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument by name. Stock pipelines swallow those that they don't know."""

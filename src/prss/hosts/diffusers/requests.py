@@ -116,8 +116,6 @@ def open_request(
     _check(pipeline, arguments)
     prompts = _texts(pipeline, arguments)
     texts = [each for each in prompts for _ in range(arguments.get("num_images_per_prompt") or 1)]
-    if masks and not texts[0]:
-        raise UnsupportedError("The masked signal needs the prompt as text, not prompt_embeds.")
     rewind = pipeline.snapshot(arguments.get("generator"))
     try:
         calls, seen = first_step(pipeline, arguments)
@@ -142,7 +140,7 @@ def open_request(
         return encoder.empty(layout.prompt_first)
 
     negative = NEGATIVE if has_negative else ""
-    ends = [len(clip_ids(pipeline.stock, each["prompt"])) - 1 for each in texts if masks]
+    ends = [len(clip_ids(pipeline.stock, each["prompt"])) - 1 for each in texts if masks and each]
     wording = Wording(layout, encode, negative, negative, ends)
     rows, timesteps = (
         Rows(wording, dict.fromkeys(range(len(texts)), STOCK), calls),
@@ -173,13 +171,15 @@ def plain_arguments(
     plain = {
         name: value
         for name, value in arguments.items()
-        if not ((name.startswith("negative_") and "prompt" in name) or name.startswith("callback"))
+        if value is None or not re.match("negative_.*prompt|callback", name)
     }
     named = zip(("guidance_scale", "guidance_rescale", "true_cfg_scale"), guidance, strict=True)
     plain |= {k: v for k, v in named if pipeline.setting(arguments, k) is not None}
     if (prompt := plain.get("prompt")) is None:
         # Stock can't always make an empty prompt to match embeddings. The rows are replaced.
-        given = [name for name in plain if f"negative_{name}" in pipeline.parameters]
+        given = [
+            k for k, v in plain.items() if f"negative_{k}" in pipeline.parameters and v is not None
+        ]
         plain |= {f"negative_{name}": plain[name] for name in given if "prompt" in name}
     elif guidance.true_scale > 1:
         # Such a pipeline makes a negative branch only for a negative prompt.

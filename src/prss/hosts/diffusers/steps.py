@@ -21,6 +21,12 @@ from .calls import Call, Row, shape_of
 NEGATIVE = Conditioning(torch.empty(0))
 
 
+def _fits(text: Conditioning, stock: Conditioning) -> bool:
+    """Another mask counts as another shape, since Lumina pads a batch to its longest text."""
+    pairs = ((text.extras[name], own) for name, own in stock.extras.items() if own is not None)
+    return shape_of(text) == shape_of(stock) and all(b is not None and a.equal(b) for b, a in pairs)
+
+
 @dataclass(frozen=True)
 class Wording:
     """What every step of a request knows about its text.
@@ -147,7 +153,7 @@ class Rows:
         fitting = {
             at: text
             for at, text in texts.items()
-            if text is None or shape_of(text) == shape_of(call.conditioning(at))
+            if text is None or _fits(text, call.conditioning(at))
         }
         rows = [(at, fitting.get(at)) for at in range(call.rows)]
         ends = {
