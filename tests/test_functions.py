@@ -79,7 +79,7 @@ def test_every_option_of_the_command_is_an_argument(function):
     takers = function, Model, ParaphraseOptions, DescriptorOptions
     taken = {name for each in takers for name in inspect.signature(each).parameters}
     # The exit status is the command's own, and pipeline arguments are given as they are.
-    assert options - taken <= {"max_copies", "argument"}
+    assert options - taken <= {"max_copies", "argument", "more_loras"}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_every_option_of_the_command_is_an_argument(function):
         (lambda pipe: prss.scan(pipe, ["a"], noises=0), "at least 1"),
         (lambda pipe: prss.scan(pipe, ["a"], treshold=1), "no argument 'treshold'"),
         (lambda pipe: prss.audit(pipe, "absent"), "absent"),
-        (lambda pipe: prss.audit(pipe, "data", lora=["x"]), "your own pipeline"),
+        (lambda pipe: prss.audit(pipe, "data", scheduler="ddim"), "your own pipeline"),
         (lambda pipe: prss.evaluate(pipe, out="run"), "dataset"),
         (lambda pipe: prss.Guard(pipe, references="data"), r"prss.References\("),
         (lambda pipe: prss.Guard(pipe.unet), "not a diffusers pipeline"),

@@ -4,12 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from tiny import picture, rng
+from tiny import picture
 
 import prss
 from prss import testbed
 from prss.copies.descriptors import Descriptor
-from prss.copies.duplicates import duplicate_groups
 from prss.workflows.auditing.rates import Stratum, copy_rate
 from prss.workflows.evaluation import metrics
 
@@ -106,15 +105,6 @@ def test_the_index_embeds_only_what_has_changed(tmp_path, monkeypatch):
     assert "bad.jpg" in references.unreadable[0]
     match = references.nearest([picture(7)])[0]
     assert (match.path, match.similarity) == (str(tmp_path / "1.png"), pytest.approx(1))
-
-
-def test_duplicates_are_grouped_across_blocks():
-    sources = torch.randint(700, (1200,), generator=rng())
-    noisy = torch.randn(700, 64, generator=rng())[sources] + 0.05 * torch.randn(
-        1200, 64, generator=rng(1)
-    )
-    expected = [sources.tolist().index(source) for source in sources.tolist()]
-    assert duplicate_groups(torch.nn.functional.normalize(noisy), 0.9) == expected
 
 
 def test_copy_rate_by_hand():

@@ -113,9 +113,10 @@ def test_an_audit_and_its_index(stored):
     settings["images_digest"][1] = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
     Path("audit/settings.json").write_text(json.dumps(settings))
     then, shards = json.loads(Path("audit/audit.json").read_text()), set(stored.glob("index/*/*"))
-    with every_unets_rows() as rows:
-        run(*COMMANDS["audit"].split(), status=4)
-    assert (rows, set(stored.glob("index/*/*"))) == ([], shards)
+    batches = {path: path.stat().st_mtime_ns for path in stored.glob("audit/*/000000.json")}
+    run(*COMMANDS["audit"].split(), status=4)
+    assert set(stored.glob("index/*/*")) == shards
+    assert all(path.stat().st_mtime_ns == time for path, time in batches.items())
     assert_holds(json.loads(Path("audit/audit.json").read_text()), then)
 
 
@@ -125,7 +126,7 @@ def test_an_evaluation_is_redrawn_and_extended(stored):
     with every_unets_rows() as rows:
         run(*released.EVALUATE.split(), "--methods", "ss", "--false-alarms", "0.04")
     now = pd.read_parquet("run/results.parquet")
-    pd.testing.assert_frame_equal(now[: len(then)], then)
+    pd.testing.assert_frame_equal(now[: len(then)][then.columns], then)
     assert list(now.false_alarms[len(then) :]) == [0.04] * 2
     # Only first steps: the stored generations serve the new point.
     assert sum(rows) < 20

@@ -198,7 +198,7 @@ def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any])
 
 
 def _announce_unresolved(result: Result, as_error: bool) -> None:
-    unresolved = [i for i, report in enumerate(result.reports) if report.status == "unresolved"]
+    unresolved = [i for i, report in enumerate(result.reports) if report.may_be_a_copy]
     if not unresolved:
         return
     first = result.reports[unresolved[0]]

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -7,15 +7,28 @@ from .options import BatchSize, Column, DescriptorOptions, ModelOptions, Paraphr
 from .output import say, show_table
 from .scan import Noises, ScanSteps
 
+if TYPE_CHECKING:
+    from ..workflows.auditing.result import AuditResult
+
 COPIES_EXIT = 4
+INCOMPLETE_EXIT = 5
 ROWS_SHOWN = 10
 
 
 def audit(
-    dataset: Annotated[Path, typer.Argument(help="The training images with their captions.")],
+    dataset: Annotated[
+        Path, typer.Argument(help="A folder, archive, table or trainer's configuration.")
+    ],
     options: ModelOptions,
     words: ParaphraseOptions,
     copies: DescriptorOptions,
+    more_loras: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    lora_scale: Annotated[
+        list[str] | None, typer.Option(help="Strengths to compare, such as 0.5,0.75,1.")
+    ] = None,
+    trigger: Annotated[
+        str | None, typer.Option(help="The trigger word, if the trainer added it to the captions.")
+    ] = None,
     prompt: Annotated[
         str | None, typer.Option(help="The caption of the images that have none.")
     ] = None,
@@ -29,10 +42,16 @@ def audit(
     suspects: Annotated[
         int, typer.Option(min=1, help="How many of the highest scores to follow up.")
     ] = 200,
-    images: Annotated[int, typer.Option(min=1, max=1024, help="For each suspicious caption.")] = 4,
+    images: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="For each. Default: 4, or 64 in all if more."),
+    ] = None,
     sample: Annotated[int, typer.Option(min=1, help="How many other captions to try once.")] = 300,
     noises: Noises = 1,
     scan_steps: ScanSteps = 1,
+    calibrate: Annotated[
+        bool | None, typer.Option(help="Make thresholds first. Default: past --suspects captions.")
+    ] = None,
     index: Annotated[
         Path | None, typer.Option(help="Where to keep the index. Default: the cache.")
     ] = None,
@@ -41,7 +60,16 @@ def audit(
         int, typer.Option(min=0, help="Exit with 4 if more images were copied.")
     ] = 0,
 ) -> None:
-    """Find the training images that a fine-tune reproduces, before you release it."""
+    """Find the training images that a fine-tune reproduces, before you release it.
+
+    Give --lora several files, or a folder of checkpoints, to learn which of them to ship.
+    """
+    # A shell turns --lora *.safetensors into one option and some arguments.
+    if more_loras and not (options.lora and all(x.endswith(".safetensors") for x in more_loras)):
+        raise typer.BadParameter(
+            f"{more_loras[0]!r} is one argument too many. Separate strengths by commas."
+        )
+    options.lora = [*(options.lora or ()), *(more_loras or ())]
     values = options.values() | vars(words) | vars(copies)
     from ..io.jobs import is_first_process
     from ..workflows import audit as workflow
@@ -50,6 +78,9 @@ def audit(
         values.pop("model"),
         dataset,
         prompt,
+        trigger=trigger,
+        lora_scale=lora_scale,
+        calibrate=calibrate,
         out=out,
         references=references,
         column=column,
@@ -64,24 +95,45 @@ def audit(
     )
     if not is_first_process():
         return
-    rate, low, high = result.copy_rate
-    if found := result.copies:
+    _summarise(result)
+    if len(result.copies) > max_copies:
+        raise typer.Exit(COPIES_EXIT)
+    if not result.complete:
+        raise typer.Exit(INCOMPLETE_EXIT)
+
+
+def _summarise(result: "AuditResult") -> None:
+    if len(result.settings) > 1:
+        show_table(
+            "Checkpoints and strengths",
+            ["checkpoint", "strength", "copies", "95% interval", "likeness", "variety", ""],
+            (
+                (
+                    x.checkpoint,
+                    f"{x.scale:g}",
+                    f"{x.copies} of {x.images}",
+                    "{1:.1%} to {2:.1%}".format(*x.copy_rate),
+                    *("" if value is None else f"{value:.3f}" for value in (x.likeness, x.variety)),
+                    "recommended" if x is result.recommended else "",
+                )
+                for x in result.settings
+            ),
+        )
+    if copies := result.copies[:ROWS_SHOWN]:
         show_table(
             "The closest copies",
-            ["similarity", "guarded", "training image", "repeats", "caption"],
-            [
-                (
-                    f"{x['similarity']:.2f}",
-                    f"{x['guarded']['similarity']:.2f}",
-                    Path(x["source"]).name,
-                    x["repeats"],
-                    x["prompt"],
-                )
-                for x in found[:ROWS_SHOWN]
-            ],
+            ["match", "training picture", "caption", "what to do"],
+            (
+                (f"{x['similarity']:.2f}", Path(x["source"]).name, x["prompt"], x["advice"])
+                for x in copies
+            ),
         )
-    say(f"{len(found)} training images were copied. Rate: {rate:.2%} ({low:.2%} to {high:.2%}).")
-    say(f"{len(result.duplicates)} groups of duplicates, {len(result.unreadable)} files skipped.")
+    files = result.files
+    say(f"Files: {files.seen} seen, {files.used} used, {len(files.skipped)} skipped.")
+    for reason, count in files.reasons[:ROWS_SHOWN]:
+        first = next(each.path.name for each in files.skipped if each.reason == reason)
+        say(f"  {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
+    say(result.verdict)
+    for number, step in enumerate(result.next_steps, 1):
+        say(f"{number}. {step}")
     say(f"Report: {result.report}")
-    if len(found) > max_copies:
-        raise typer.Exit(COPIES_EXIT)

@@ -108,4 +108,6 @@ def _show(run: Path, out: Path, lines: Any) -> None:
         show_table(title, columns, map(cells, own.itertuples()))
     if unreadable := about["unreadable_references"]:
         say(f"{len(unreadable)} references are missing or unreadable. The report lists them.")
+    if black := lines.blacked_out.sum():
+        say(f"{black} images were blacked out. Their prompts are left out at those points.")
     say(f"Report: {out / 'report.html'}")

@@ -82,7 +82,7 @@ def _cells(line: dict[str, Any]) -> dict[str, Any]:
         remedy += f": {line['seed_used']}"
     return {
         "file": line["file"] or "withheld",
-        "status": line["status"],
+        "status": "blacked out" if line["blacked_out"] else line["status"],
         "first-step signal": None if line["magnitude"] is None else f"{line['magnitude']:.2f}",
         "prompt": line["prompt"],
         "flagged because": line["reason"],
@@ -97,4 +97,6 @@ def _summarise(made: "Made") -> None:
         show_table(f"Guarded by {made.method}", columns, cells)
     statuses = made.statuses
     counts = ", ".join(f"{statuses[name]} {name}" for name in ("clean", "mitigated", "unresolved"))
+    if black := statuses["blacked out"]:
+        counts += f", {black} blacked out by a safety checker or an overflow"
     say(f"{statuses.total()} images: {counts}. Report: {made.report}")

@@ -138,12 +138,12 @@ class ParaphraseOptions:
 @dataclass
 class DescriptorOptions:
     descriptor: Annotated[
-        str | None, _copies("sscd_disc_mixup (default), sscd_disc_large, dinov2 or backdrop.")
+        str | None, _copies("aligned, sscd_disc_mixup, sscd_disc_large, dinov2 or backdrop.")
     ] = None
     descriptor_weights: Annotated[str | None, _copies("A local SSCD file, or another DINOv2.")] = (
         None
     )
-    copy_threshold: Annotated[float | None, _copies("The cosine above which one is a copy.")] = None
+    copy_threshold: Annotated[float | None, _copies("The match above which one is a copy.")] = None
 
     def build(self) -> "guarding.DescriptorOptions":
         from ..workflows import guarding

@@ -1,11 +1,12 @@
-"""Copy descriptors: the cosine of two images' embeddings says whether one copies the other."""
+"""Copy descriptors: how alike two pictures are, and above what that makes one a copy."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.nn.functional import normalize
 
 from ..core.errors import InputError, ModelError, first_line
 from ..io.pretrained import cache_folder, load_pretrained, pick_device
+from .index import Index, Shard
 
 SSCD_ADDRESS = "https://dl.fbaipublicfiles.com/sscd-copy-detection/{}.torchscript.pt"
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -60,6 +62,8 @@ def _backdrop(pixels: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Preset:
+    """Above `threshold` a picture is a copy, and above `duplicate` the same picture again."""
+
     load: Callable[[str, torch.device], Network]
     weights: str
     short_edge: int
@@ -67,36 +71,75 @@ class Preset:
     statistics: tuple[tuple[float, ...], tuple[float, ...]]
     threshold: float | None
     resample: Image.Resampling = Image.Resampling.BILINEAR
+    duplicate: float = -1.0
 
 
+def _sscd(name: str, short_edge: int, crop: int | None, statistics: Any) -> Preset:
+    """0.5 is the memorization papers' threshold, and 0.75 the one that SSCD's makers give."""
+    address = SSCD_ADDRESS.format(name)
+    return Preset(_load_sscd, address, short_edge, crop, statistics, 0.5, duplicate=0.75)
+
+
+DINOV2 = "facebook/dinov2-small"
+ALIGNED, SSCD = "aligned", "sscd_disc_mixup"
 PRESETS = {
-    "sscd_disc_mixup": Preset(
-        _load_sscd, SSCD_ADDRESS.format("sscd_disc_mixup"), 288, None, IMAGENET, 0.5
-    ),
-    "sscd_disc_large": Preset(
-        _load_sscd, SSCD_ADDRESS.format("sscd_disc_large"), 256, 224, HALVES, 0.5
-    ),
-    "dinov2": Preset(
-        _load_dinov2, "facebook/dinov2-small", 256, 224, IMAGENET, None, Image.Resampling.BICUBIC
-    ),
+    # It prepares pictures in its own way. benchmarks/judge.py chose its threshold.
+    ALIGNED: Preset(_load_dinov2, DINOV2, 224, None, IMAGENET, 0.35, duplicate=0.75),
+    SSCD: _sscd(SSCD, 288, None, IMAGENET),
+    "sscd_disc_large": _sscd("sscd_disc_large", 256, 224, HALVES),
+    "dinov2": Preset(_load_dinov2, DINOV2, 256, 224, IMAGENET, None, Image.Resampling.BICUBIC),
     "backdrop": Preset(lambda source, device: _backdrop, "", 32, 32, HALVES, 0.8),
 }
-DEFAULT_DESCRIPTOR = "sscd_disc_mixup"
+
+
+class Search:
+    """Finds pictures in an index, by the cosine of their embeddings."""
+
+    def __init__(self, descriptor: "Descriptor", index: Index) -> None:
+        self._descriptor, self._index = descriptor, index
+
+    @property
+    def keys(self) -> Tensor:
+        """A unit vector for each row. Duplicates' have `least_duplicate_cosine` or more."""
+        return self._index.embeddings
+
+    @property
+    def least_duplicate_cosine(self) -> float:
+        return self._descriptor.duplicate_threshold
+
+    def nearest(
+        self, images: Sequence[Image.Image], rows: Sequence[int] | None = None
+    ) -> list[tuple[int, float]]:
+        """For each picture, the closest of all rows or of `rows`, and its similarity."""
+        keys = self.keys if rows is None else self.keys[list(rows)]
+        similarities, places = (self._descriptor.embed(images) @ keys.T).max(1)
+        found = [at if rows is None else rows[at] for at in places.tolist()]
+        return list(zip(found, similarities.tolist(), strict=True))
+
+    def regions(self, image: Image.Image, row: int) -> tuple[Tensor, Tensor] | None:
+        """The parts of the picture and of the row's that match, if that is known."""
+        return None
+
+    def all_alike(self, row: int, others: Sequence[int], threshold: float) -> bool:
+        return bool((self.keys[list(others)] @ self.keys[row] > threshold).all())
 
 
 class Descriptor:
-    """Above `threshold`, a cosine counts as a copy. The network is loaded when first needed."""
+    """Above `threshold`, a similarity counts as a copy. The network is loaded when first needed."""
+
+    # A larger JPEG may be decoded at this size.
+    enough_pixels: int | None = None
 
     def __init__(
         self,
-        name: str = DEFAULT_DESCRIPTOR,
+        name: str = SSCD,
         weights: str | None = None,
         threshold: float | None = None,
         device: str | torch.device | None = None,
     ) -> None:
         if name not in PRESETS:
             raise InputError(f"There is no descriptor {name!r}. Choose from: {', '.join(PRESETS)}.")
-        self.name, self._preset, self._device = name, PRESETS[name], pick_device(device)
+        self.name, self._preset, self.device = name, PRESETS[name], pick_device(device)
         self.weights = weights or self._preset.weights
         threshold = self._preset.threshold if threshold is None else threshold
         if threshold is None:
@@ -105,12 +148,15 @@ class Descriptor:
                 "on known copies and non-copies of your own."
             )
         if not -1 < threshold < 1:
-            raise InputError(f"The copy threshold is a cosine, so it can't be {threshold}.")
+            raise InputError(
+                f"The copy threshold lies between -1 and 1, so it can't be {threshold}."
+            )
         self.threshold = threshold
+        self.duplicate_threshold = max(threshold, self._preset.duplicate)
 
-    def with_settings(self, weights: str | None, threshold: float | None) -> "Descriptor":
+    def with_settings(self, weights: str | None, threshold: float | None) -> Self:
         threshold = self.threshold if threshold is None else threshold
-        return Descriptor(self.name, weights or self.weights, threshold, self._device)
+        return type(self)(self.name, weights or self.weights, threshold, self.device)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -118,7 +164,7 @@ class Descriptor:
 
     @cached_property
     def network(self) -> Network:
-        return self._preset.load(self.weights, self._device)
+        return self._preset.load(self.weights, self.device)
 
     def prepare(self, image: Image.Image) -> Tensor:
         preset, short = self._preset, min(image.size)
@@ -133,12 +179,24 @@ class Descriptor:
         return ((torch.from_numpy(np.array(image)) / 255 - mean) / std).permute(2, 0, 1)
 
     @torch.no_grad()
-    def embed_prepared(self, pixels: Sequence[Tensor]) -> Tensor:
-        alike = len({each.shape for each in pixels}) == 1
-        batches = [torch.stack(list(pixels))] if alike else [each[None] for each in pixels]
-        embeddings = torch.cat([self.network(batch.to(self._device)) for batch in batches])
-        return normalize(embeddings.float()).cpu()
+    def describe_batch(self, pixels: Tensor) -> Shard:
+        return {"embeddings": normalize(self.network(pixels.to(self.device)).float()).cpu()}
+
+    def describe(self, pixels: Sequence[Tensor]) -> Shard:
+        """What an index keeps of prepared pictures. Those of one shape share a batch."""
+        by_shape = defaultdict(list)
+        for at, each in enumerate(pixels):
+            by_shape[each.shape].append(at)
+        parts = [
+            self.describe_batch(torch.stack([pixels[x] for x in ats])) for ats in by_shape.values()
+        ]
+        order = torch.tensor([at for ats in by_shape.values() for at in ats]).argsort()
+        return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
 
     def embed(self, images: Sequence[Image.Image]) -> Tensor:
-        """A unit vector for each RGB image."""
-        return self.embed_prepared([self.prepare(image.convert("RGB")) for image in images])
+        """A unit vector for each picture."""
+        prepared = [self.prepare(image.convert("RGB")) for image in images]
+        return self.describe(prepared)["embeddings"].float()
+
+    def search(self, index: Index) -> Search:
+        return Search(self, index)

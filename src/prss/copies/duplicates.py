@@ -1,35 +1,40 @@
 """Groups near-identical training images, the usual cause of memorization."""
 
-import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from torch import Tensor
 
 from ..io.progress import track
+from .descriptors import Search
 
 BLOCK = 512
+NEIGHBOURS = 4
+# A newcomer is checked against so many of a group's first members, and as many of its last.
+MEMBERS = 16
 
 
-def duplicate_groups(embeddings: Tensor, threshold: float) -> list[int]:
+def duplicate_groups(search: Search, threshold: float) -> list[int]:
     """For each image, the index of the first image of its group.
 
-    Each image is linked to its nearest and its earliest match. That joins a group of any size with
-    two links an image, where linking every pair would take memory by the square.
+    An image joins a group only if it matches its members, and not just one of them, or a chain of
+    near matches would join two unlike pictures.
     """
-    count = len(embeddings)
-    itself = torch.arange(count)
-    nearest, earliest = itself.clone(), itself.clone()
-    starts = range(0, count, BLOCK)
+    keys, firsts = search.keys, list(range(len(search.keys)))
+    members: dict[int, list[int]] = {}
+    starts = range(0, len(keys), BLOCK)
     for start in track(starts, "Finding duplicates", len(starts)):
-        rows = itself[start : start + BLOCK]
-        cosines = embeddings[rows] @ embeddings[: start + BLOCK].T
-        cosines[:, start:].masked_fill_(rows[:, None] <= rows, -1)
-        best, columns = cosines.max(1)
-        matched = best > threshold
-        nearest[rows[matched]] = columns[matched]
-        earliest[rows[matched]] = (cosines[matched] > threshold).byte().argmax(1)
-    ends = itself.repeat(2).numpy(), torch.cat([nearest, earliest]).numpy()
-    _, labels = connected_components(coo_array((np.ones(2 * count), ends), (count, count)), False)
-    firsts: list[int] = np.unique(labels, return_index=True)[1][labels].tolist()
+        rows = torch.arange(start, min(start + BLOCK, len(keys)))
+        cosines = keys[rows] @ keys[: start + BLOCK].T
+        cosines[:, start:].masked_fill_(rows[:, None] <= rows, -2)
+        closest = cosines.topk(min(NEIGHBOURS, cosines.shape[1]))
+        for row, values, earlier in zip(rows.tolist(), *(x.tolist() for x in closest), strict=True):
+            near = [
+                x
+                for x, value in zip(earlier, values, strict=True)
+                if value > search.least_duplicate_cosine
+            ]
+            for first in dict.fromkeys(firsts[each] for each in near):
+                group = members.setdefault(first, [first])
+                if search.all_alike(row, group[:MEMBERS] + group[MEMBERS:][-MEMBERS:], threshold):
+                    firsts[row] = first
+                    group.append(row)
+                    break
     return firsts

@@ -1,60 +1,56 @@
-"""Images that must not be reproduced, embedded once and kept in an index."""
+"""Images that must not be reproduced, described once and kept in an index."""
 
-import json
 import logging
 import os
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL.Image import Image
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ..core.errors import InputError
 from ..core.reports import Match
-from ..io.files import digest, replacing
+from ..io.archives import stamp_of
+from ..io.files import digest
 from ..io.images import UnreadableImage, image_files, read_image
 from ..io.pretrained import cache_folder
-from ..io.progress import batched, track
-from .descriptors import DEFAULT_DESCRIPTOR, Descriptor
+from ..io.progress import batched
+from .aligned import Aligned
+from .descriptors import ALIGNED, SSCD, Descriptor
+from .index import Index, Shard
 
-INDEX_VERSION = "1"
-SHARD = 512
 BATCH = 32
 
 logger = logging.getLogger("prss")
 
 
-def _stamp(path: Path) -> str:
-    """Changes whenever the file does."""
-    try:
-        status = path.stat()
-    except OSError:
-        return f"missing {path}"
-    return f"{status.st_size} {status.st_mtime_ns} {path.absolute()}"
+def descriptor_named(
+    name: str | None,
+    weights: str | None = None,
+    threshold: float | None = None,
+    device: str | torch.device | None = None,
+) -> Descriptor:
+    """With no name it is `aligned`, but weights or a threshold alone are SSCD's."""
+    name = name or (ALIGNED if weights is None and threshold is None else SSCD)
+    return (Aligned if name == ALIGNED else Descriptor)(name, weights, threshold, device)
 
 
 class References:
-    """The images below a folder, or the listed files. Only new or changed ones are embedded.
-
-    `unreadable` names each file that was skipped, with the cause.
-    """
+    """The images below a folder, or the listed files. Only new or changed ones are described."""
 
     def __init__(
         self,
         images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
-        descriptor: str | Descriptor = DEFAULT_DESCRIPTOR,
+        descriptor: str | Descriptor | None = None,
         *,
         weights: str | None = None,
         threshold: float | None = None,
         index: str | os.PathLike[str] | None = None,
     ) -> None:
-        if isinstance(descriptor, str):
-            descriptor = Descriptor(descriptor, weights, threshold)
+        if not isinstance(descriptor, Descriptor):
+            descriptor = descriptor_named(descriptor, weights, threshold)
         elif weights is not None or threshold is not None:
             descriptor = descriptor.with_settings(weights, threshold)
         self.descriptor, self.threshold = descriptor, descriptor.threshold
@@ -66,53 +62,44 @@ class References:
             files = list(dict.fromkeys(map(Path, images)))
             home = Path(os.path.commonpath([file.absolute() for file in files] or [Path()]))
         weights_file = Path(descriptor.weights)
-        source = _stamp(weights_file) if weights_file.is_file() else descriptor.weights
+        source = stamp_of(weights_file) if weights_file.is_file() else descriptor.weights
         parent = Path(index) if index else cache_folder("indexes") / digest(home.absolute())[:16]
-        self._folder = parent / f"{descriptor.name}-{digest(source)[:12]}"
-        self.unreadable: list[str] = []
+        self.causes: dict[Path, str] = {}
+        self._index = Index(
+            parent / f"{descriptor.name}-{digest(source)[:12]}", files, self._describe
+        )
+        if not len(self._index):
+            cause = f" The first failure: {self.unreadable[0]}" if self.unreadable else ""
+            raise InputError(f"{home} holds no readable image.{cause}")
+        self.paths, self.search = self._index.paths, descriptor.search(self._index)
+        self.identity: Any = [descriptor.identity, digest(list(self._index.stamps.values()))]
 
-        stamps = {_stamp(file): file for file in files}
-        found = {stamp: row for stamp, row in self._stored() if stamp in stamps}
-        missing = [(stamp, file) for stamp, file in stamps.items() if stamp not in found]
-        for shard in batched(track(missing, "Indexing images", len(missing)), SHARD):
-            found |= self._embed_and_store(shard)
-        if not found:
-            raise InputError(f"{home} holds no readable JPEG, PNG or WebP image.")
-        self.paths = [file for stamp, file in stamps.items() if stamp in found]
-        self.embeddings = torch.stack([found[stamp] for stamp in stamps if stamp in found])
-        self.identity: Any = [descriptor.identity, digest(list(stamps))]
+    @property
+    def unreadable(self) -> list[str]:
+        """Each file that was skipped, with the cause."""
+        return [f"{file}: {cause}" for file, cause in self.causes.items()]
 
-    def _stored(self) -> Iterator[tuple[str, Tensor]]:
-        for shard in sorted(self._folder.glob("*.safetensors")):
-            try:
-                with safe_open(shard, "pt") as file:
-                    if (metadata := file.metadata())["version"] == INDEX_VERSION:
-                        stamps = json.loads(metadata["stamps"])
-                        yield from zip(stamps, file.get_tensor("embeddings"), strict=True)
-            except SafetensorError:
-                logger.warning("Part of the index is damaged and will be made again: %s", shard)
-                shard.unlink()
+    @property
+    def embeddings(self) -> Tensor:
+        return self._index.embeddings
 
-    def _embed_and_store(self, files: list[tuple[str, Path]]) -> dict[str, Tensor]:
-        embedded: dict[str, Tensor] = {}
+    def _describe(self, files: list[Path]) -> tuple[list[Path], Shard]:
+        read: list[Path] = []
+        parts = []
         for batch in batched(self._prepared(files), BATCH):
-            stamps, pixels = zip(*batch, strict=True)
-            embedded.update(zip(stamps, self.descriptor.embed_prepared(pixels), strict=True))
-        if embedded:
-            metadata = {"version": INDEX_VERSION, "stamps": json.dumps(list(embedded))}
-            with replacing(self._folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
-                save_file({"embeddings": torch.stack(list(embedded.values()))}, scratch, metadata)
-        return embedded
+            read += [file for file, _ in batch]
+            parts.append(self.descriptor.describe([pixels for _, pixels in batch]))
+        names = parts[0] if parts else ()
+        return read, {name: torch.cat([part[name] for part in parts]) for name in names}
 
-    def _prepared(self, files: list[tuple[str, Path]]) -> Iterator[tuple[str, Tensor]]:
-        for stamp, file in files:
+    def _prepared(self, files: list[Path]) -> Iterator[tuple[Path, Tensor]]:
+        for file in files:
             try:
-                yield stamp, self.descriptor.prepare(read_image(file))
+                yield file, self.descriptor.prepare(read_image(file, self.descriptor.enough_pixels))
             except UnreadableImage as error:
                 logger.warning("Skipped %s", error)
-                self.unreadable.append(str(error))
+                self.causes[file] = str(error).removeprefix(f"{file}: ")
 
     def nearest(self, images: Sequence[Image]) -> list[Match]:
-        similarities, rows = (self.descriptor.embed(images) @ self.embeddings.T).max(1)
-        pairs = zip(rows.tolist(), similarities.tolist(), strict=True)
-        return [Match(str(self.paths[row]), similarity) for row, similarity in pairs]
+        found = self.search.nearest(images) if images else []
+        return [Match(str(self.paths[row]), similarity) for row, similarity in found]

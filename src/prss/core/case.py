@@ -9,7 +9,7 @@ from .equations import finite
 from .frame import Frame, Signal
 from .host import Host, Output, Request
 from .plan import STOCK, Conditioning, Plan, Rule
-from .reports import Attempt, Candidate, Match, Report, Step
+from .reports import Attempt, Candidate, Match, Report, Status, Step
 from .thresholds import Limits
 
 # The name of the reading that a report gives as its `evidence`.
@@ -108,14 +108,19 @@ class Case:
         steered = any(step.weight or not step.guided for step in trace)
         return moved or steered or self.plan.seed is not None
 
+    def _status(self, flagged: bool) -> Status:
+        if self.gave_up or not self.plan.resolved or (self.output and self.output.blacked_out):
+            return "unresolved"
+        return "mitigated" if flagged else "clean"
+
     def report(self, method: str) -> Report:
         assert self.output is not None
-        unguarded, resolved = self.readings[0], self.plan.resolved and not self.gave_up
+        unguarded = self.readings[0]
         reason = next((each.reason for each in unguarded.values() if each.objects), None)
-        evidence = unguarded.get(EVIDENCE)
+        evidence, status = unguarded.get(EVIDENCE), self._status(reason is not None)
         return Report(
             prompt=self.prompt,
-            status="clean" if reason is None else "mitigated" if resolved else "unresolved",
+            status=status,
             flagged=reason is not None,
             method=method,
             signal=self.signal.name,
@@ -132,6 +137,7 @@ class Case:
             notes=self.notes,
             seed_used=self.plan.seed,
             reason=reason,
+            blacked_out=self.output.blacked_out,
         )
 
 

@@ -44,6 +44,7 @@ class Output:
     image: Any = None
     nsfw: bool | None = None
     has_safety_flags: bool = False
+    blacked_out: bool = False
 
 
 class Host(Protocol):

@@ -64,7 +64,9 @@ def _trace(reading: Reading, seen: Frame | Output) -> list[Step]:
 
 
 def _keep(case: Case, output: Output) -> None:
-    if not case.readings[0]:
+    if output.blacked_out:
+        case.notes.append("the image is all black, as a safety checker or an overflow leaves it")
+    elif not case.readings[0]:
         raise UnsupportedError("A callback interrupted the run before it could be judged.")
     if case.plan is not STOCK and case.plan.resolved and not case.changed(output.trace):
         case.gave_up = True

@@ -66,6 +66,12 @@ class Report:
     notes: list[str] = field(default_factory=list)
     seed_used: int | None = None
     reason: str | None = None
+    blacked_out: bool = False
+
+    @property
+    def may_be_a_copy(self) -> bool:
+        """A black image is unresolved too, but it shows nothing."""
+        return self.status == "unresolved" and not self.blacked_out
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -18,7 +18,7 @@ class NearestReference(Detector):
     threshold: float
 
     def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading]:
-        if not outputs:
+        if not (outputs := {case: x for case, x in outputs.items() if not x.blacked_out}):
             return {}
         matches = self.nearest(next(iter(outputs)).host.pictures(list(outputs.values())))
         return {case: self._read(match) for case, match in zip(outputs, matches, strict=True)}

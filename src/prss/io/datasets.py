@@ -1,25 +1,25 @@
-"""Captioned image sets, in the layouts in which people hold them."""
+"""Captioned image sets, in the layouts in which people hold them. No file goes unaccounted for."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..core.errors import InputError
-from .images import SUFFIXES, image_files
-from .prompts import PromptRow, read_prompt_rows
-from .tables import read_records
+from . import archives
+from .captions import Wording
+from .images import image_files
+from .inventory import Inventory, Skipped, take_inventory
+from .listings import Finder, Row, captions_in, read_listing, records_of
+from .prompts import PROMPT_COLUMNS, check_cell
+from .tables import NotATable, column_key
+from .trainers import Subset, locate, read_subsets
 
-FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "path")
-KIND_COLUMNS = ("kind", "type", "overfit_type", "label", "memorized")
-METADATA = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
-# VM, MV and RV are verbatim copies in the published lists; TM and TV are templates.
-KINDS = {
-    "global": ("global", "vm", "mv", "rv", "verbatim"),
-    "local": ("local", "tm", "tv", "template"),
-    "memorized": ("memorized", "memorised", "1", "1.0", "true", "yes"),
-    "ordinary": ("ordinary", "unmemorized", "non-memorized", "0", "0.0", "false", "no"),
-}
+_METADATA = re.compile(r"metadata\.(jsonl|csv|tsv|parquet)", re.I)
+_NOTES = re.compile(r"readme|licen[sc]e|notice|notes|credits|requirements|sample.?prompts", re.I)
+# ai-toolkit's caption for a folder's pictures that have none.
+_DEFAULT_CAPTION = "default.txt"
 
 
 @dataclass(frozen=True)
@@ -31,88 +31,253 @@ class Item:
     images: tuple[Path, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dataset:
-    items: list[Item]
+    """`sources` are the files that captions came from. `unknown_labels` says where one is."""
+
+    items: list[Item] = field(default_factory=list)
     uncaptioned: list[Path] = field(default_factory=list)
+    sources: list[Path] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    unknown_labels: list[str] = field(default_factory=list)
+
+    @property
+    def pictures(self) -> list[Path]:
+        captioned = (path for item in self.items for path in item.images)
+        return list(dict.fromkeys([*captioned, *self.uncaptioned]))
 
 
-def kind_of(row: PromptRow) -> str | None:
-    """How the row is labelled, if in one of the known ways."""
-    labels = (str(row.fields.get(column)).strip().casefold() for column in KIND_COLUMNS)
-    return next((kind for label in labels for kind in KINDS if label in KINDS[kind]), None)
+def _text_of(path: Path) -> str:
+    text = "\n".join(line for _, line in records_of(path, (), ".txt")).strip("\n")
+    check_cell(text, str(path))
+    return text
 
 
-def _from_table(table: Path, folder: Path, column: str | None) -> Iterator[Item]:
-    """A row names its file, or else has an index that names a folder or a file's stem."""
-    by_index: dict[str, list[Path]] | None = None
-    for number, row in enumerate(read_prompt_rows(table, column)):
-        kind = kind_of(row) or "memorized"
-        if isinstance(name := row.first_of(FILE_COLUMNS), str):
-            yield Item(row.prompt, kind, (folder / name.strip().replace("\\", "/"),))
-            continue
-        if by_index is None:
-            by_index = defaultdict(list)
-            for file in image_files(folder):
-                top = file.relative_to(folder).parts[0]
-                by_index[file.stem if top == file.name else top].append(file)
-        index = row.first_of(("index", "id"))
-        key = str(number if index is None else index).strip().removesuffix(".0")
-        absent = () if kind == "ordinary" else (folder / key,)
-        yield Item(row.prompt, kind, tuple(by_index.get(key, absent)))
+def _own_name(path: Path) -> str:
+    """What NAME.txt and NAME.png.txt have in common with NAME.png and its stem."""
+    return str(path.with_suffix("")).casefold()
 
 
-def _from_sidecars(folder: Path, files: list[Path]) -> Iterator[Item]:
-    texts = {path.with_suffix(""): path for path in folder.rglob("*.[tT][xX][tT]")}
-    for file in files:
-        if sidecar := texts.get(file.with_suffix("")):
-            caption = "\n".join(line for _, line in read_records(sidecar, ())).strip("\n")
-            if caption.strip():
-                yield Item(caption, "memorized", (file,))
+@dataclass
+class _Reader:
+    """Gathers each picture's captions, in the order in which they are met."""
+
+    column: str | None
+    wording: Wording
+    ignored: Collection[Path]
+    found: Dataset = field(default_factory=Dataset)
+    captions: dict[Path, list[str]] = field(default_factory=lambda: defaultdict(list))
+    kinds: dict[Path, str] = field(default_factory=dict)
+    wordings: dict[Path, Wording] = field(default_factory=dict)
+
+    def skip(self, path: Path, reason: str, unread: bool = False) -> None:
+        self.found.skipped.append(Skipped(path, reason, unread))
+
+    def add_rows(self, table: Path, rows: Iterable[Row]) -> set[Path]:
+        """Returns the masks that they name."""
+        self.found.sources.append(table)
+        masks: set[Path] = set()
+        for row in rows:
+            masks.update(row.masks)
+            if row.kind is None:
+                self.found.unknown_labels.append(f"{table} has the label {row.label}")
+            for picture in row.pictures:
+                self.captions[picture] += row.captions
+                self.kinds.setdefault(picture, row.kind or "memorized")
+            if not row.pictures:
+                self.found.items += [Item(text, "ordinary") for text in row.captions]
+        return masks
+
+    def read_table(self, table: Path, folder: Path | None) -> None:
+        """The table is the set. Other pictures in its folder have no caption."""
+        holds_them = folder is None and table.suffix.lower() in archives.COLUMNAR
+        beside = table.parent / "gt_images"
+        folder = folder or (beside if beside.is_dir() else table.parent)
+        listed = [x for x in image_files(folder) if set(self.ignored).isdisjoint(x.parents)]
+        needs_captions = self.wording.prompt is None
+        rows = list(read_listing(table, folder, Finder(listed), self.column, needs_captions))
+        masks = self.add_rows(table, rows)
+        if not (holds_them and all(table in path.parents for x in rows for path in x.pictures)):
+            self.add_pictures(listed, masks)
+
+    def add_pictures(self, pictures: list[Path], masks: set[Path]) -> None:
+        for picture in pictures:
+            if picture in masks and picture not in self.captions:
+                self.skip(picture, "a mask or control image")
+            else:
+                self.captions.setdefault(picture, [])
+
+    def read_folder(self, folder: Path, configurations: bool = True) -> None:
+        files = take_inventory(folder, self.ignored)
+        self.found.skipped += files.skipped
+        owners: dict[str, list[Path]] = defaultdict(list)
+        for picture in files.pictures:
+            for name in (_own_name(picture), str(picture).casefold()):
+                owners[name].append(picture)
+        loose = [path for path in files.tables + files.others if _own_name(path) not in owners]
+        settings = [path for path in loose if configurations and self._apply(path, folder)]
+
+        masks: set[Path] = set()
+        finder = Finder(files.pictures)
+        for table in sorted(set(files.tables).intersection(loose) - set(settings)):
+            masks |= self._try_table(table, finder)
+        self.add_pictures(files.pictures, masks)
+        self._read_sidecars(files, owners, set(loose))
+        for path in sorted(set(files.others).intersection(loose) - set(settings)):
+            self.skip(path, "no picture or caption")
+
+    def _apply(self, config: Path, root: Path) -> bool:
+        """A trainer's configuration among the pictures says how they were captioned."""
+        if not (subsets := read_subsets(config)):
+            return False
+        self.found.sources.append(config)
+        for subset in subsets:
+            if folder := locate(subset.folder, config) or (root if len(subsets) == 1 else None):
+                self.wordings[folder] = self.wording_for(subset, config)
+        return True
+
+    def wording_for(self, subset: Subset, config: Path) -> Wording:
+        defaults = [subset.caption] if subset.caption else []
+        if subset.prompts:
+            defaults += filter(str.strip, _text_of(_located(subset.prompts, config)).splitlines())
+        return replace(
+            self.wording,
+            trigger=self.wording.trigger or subset.trigger,
+            defaults=tuple(defaults),
+            prefix=subset.prefix,
+            suffix=subset.suffix,
+        )
+
+    def _try_table(self, table: Path, finder: Finder) -> set[Path]:
+        official = bool(_METADATA.fullmatch(table.name))
+        needs_captions = not official or self.wording.prompt is None
+        try:
+            rows = list(read_listing(table, table.parent, finder, self.column, needs_captions))
+        except NotATable:
+            if official:
+                raise
+            self.skip(table, "a table or settings with no captions")
+            return set()
+        if official or any(row.found for row in rows):
+            return self.add_rows(table, rows)
+        self._skip_orphan(table)
+        return set()
+
+    def _skip_orphan(self, path: Path) -> None:
+        if _NOTES.search(path.stem):
+            self.skip(path, "notes")
+        else:
+            self.skip(path, "captions with no picture: restore it, or remove this file", True)
+
+    def _read_sidecars(
+        self, files: Inventory, owners: dict[str, list[Path]], loose: set[Path]
+    ) -> None:
+        orphans, others = [], set(files.others)
+        for path in files.captions + [x for x in files.tables + files.others if x not in loose]:
+            if not (pictures := owners.get(_own_name(path))):
+                orphans.append(path)
+                continue
+            try:
+                if captions := self._sidecar(path):
+                    self._attach(path, captions, pictures)
+            except InputError:
+                if path not in others:
+                    raise
+                self.skip(path, "no picture or caption")
+        bare: dict[str, list[Path]] = defaultdict(list)
+        for picture in files.pictures:
+            if not self.captions.get(picture, True):
+                for name in (picture.stem, picture.name, str(picture.parent / _DEFAULT_CAPTION)):
+                    bare[name].append(picture)
+        for path in sorted(orphans, key=lambda path: path.name == _DEFAULT_CAPTION):
+            if path.name == _DEFAULT_CAPTION:
+                still = [x for x in bare[str(path)] if not self.captions[x]]
+                self._attach(path, [_text_of(path)], still)
+            elif pictures := bare.get(path.stem):
+                # Captions in a folder of their own.
+                self._attach(path, [_text_of(path)], pictures)
+            else:
+                self._skip_orphan(path)
+
+    def _sidecar(self, path: Path) -> list[str]:
+        wanted = (column_key(self.column),) if self.column else PROMPT_COLUMNS
+        if path.suffix.lower() not in (".json", ".jsonl"):
+            # Trainers let the user choose the suffix.
+            return [_text_of(path)]
+        try:
+            records = [x for _, x in records_of(path, wanted) if isinstance(x, dict)]
+        except NotATable:
+            records = []
+        rows = ({column_key(name): value for name, value in x.items()} for x in records)
+        if not (captions := [x for row in rows for x in captions_in(row, wanted, str(path))]):
+            self.skip(path, "a picture's details, with no caption")
+        return captions
+
+    def _attach(self, source: Path, captions: list[str], pictures: list[Path]) -> None:
+        self.found.sources.append(source)
+        for picture in filter(self.captions.__contains__, pictures):
+            self.captions[picture] += [caption for caption in captions if caption.strip()]
+
+    def finished(self) -> Dataset:
+        """Pictures with one caption are one prompt with several images."""
+        images: dict[str, dict[Path, None]] = defaultdict(dict)
+        kinds: dict[str, str] = {}
+        for picture, captions in self.captions.items():
+            own = (self.wordings[folder] for folder in picture.parents if folder in self.wordings)
+            if not (prompts := next(own, self.wording).prompts(picture, captions)):
+                self.found.uncaptioned.append(picture)
+            for prompt in prompts:
+                kinds.setdefault(prompt, self.kinds.get(picture, "memorized"))
+                images[prompt][picture] = None
+        for item in self.found.items:
+            kinds.setdefault(item.prompt, item.kind)
+        self.found.items = [Item(text, kind, tuple(images[text])) for text, kind in kinds.items()]
+        return self.found
 
 
-def _merged(items: Iterator[Item]) -> list[Item]:
-    """Rows with one caption are one prompt with several images."""
-    images: dict[str, dict[Path, None]] = defaultdict(dict)
-    kinds: dict[str, str] = {}
-    for item in items:
-        kinds.setdefault(item.prompt, item.kind)
-        images[item.prompt].update(dict.fromkeys(item.images))
-    return [Item(prompt, kind, tuple(images[prompt])) for prompt, kind in kinds.items()]
+def _located(named: str, config: Path) -> Path:
+    if (path := locate(named, config)) is None:
+        raise InputError(f"{config} names {named}, which isn't on this machine.")
+    return path
 
 
 def read_dataset(
     path: Path,
     images: Path | None = None,
     column: str | None = None,
-    prompt: str | None = None,
-    skipped: Collection[Path] = (),
+    wording: Wording | None = None,
+    ignored: Collection[Path] = (),
 ) -> Dataset:
-    """`path` is a folder, or a table whose images are in `images`, gt_images/ or its own folder.
+    """`path` is a folder, an archive, a trainer's configuration or a table. See docs/inputs.md.
 
-    `prompt` is the caption of a folder's images that have none. Those below `skipped` are left out.
+    A table's images are in `images`, in gt_images/ or in its own folder.
     """
     for given in (path, images):
         if given and not given.exists():
             raise InputError(f"There is no file or folder {given}.")
-    if path.is_file():
-        beside = path.parent / "gt_images"
-        folder = images or (beside if beside.is_dir() else path.parent)
-        return Dataset(_merged(_from_table(path, folder, column)))
-
-    files = [file for file in image_files(path) if set(skipped).isdisjoint(file.parents)]
-    tables = sorted(file for file in path.rglob("[mM]*.*") if file.name.lower() in METADATA)
-    if not tables and (path / "gt_images").is_dir() and len(lists := [*path.glob("*.jsonl")]) == 1:
-        return read_dataset(lists[0], images, column)
-    rows = (item for table in tables for item in _from_table(table, table.parent, column))
-    items = _merged(rows if tables else _from_sidecars(path, files))
-    captioned = {image for item in items for image in item.images}
-    uncaptioned = [file for file in files if file not in captioned]
-    if prompt is not None and uncaptioned:
-        return Dataset(_merged(iter([*items, Item(prompt, "memorized", tuple(uncaptioned))])))
-    if not items:
+    if (path / "gt_images").is_dir() and len(lists := [*path.glob("*.jsonl")]) == 1:
+        path = path if _METADATA.fullmatch(lists[0].name) else lists[0]
+    reader = _Reader(column, wording or Wording(), ignored)
+    if subsets := read_subsets(path):
+        reader.found.sources.append(path)
+        for subset in dict.fromkeys(subsets):
+            folder = _located(subset.folder, path)
+            reader.wordings[folder] = reader.wording_for(subset, path)
+            if subset.table:
+                reader.read_table(_located(subset.table, path), folder)
+            else:
+                reader.read_folder(folder, configurations=False)
+    elif path.is_dir() or archives.is_bundle(path):
+        reader.read_folder(path)
+    else:
+        reader.read_table(path, images)
+    if not (dataset := reader.finished()).items:
+        unread = [f" {x.path}: {x.reason}." for x in dataset.skipped if x.unread]
+        if not dataset.uncaptioned:
+            raise InputError(f"{path} holds no images.{''.join(unread[:1])}")
         raise InputError(
             f"{path} has no captioned images: it needs a metadata.jsonl or metadata.csv, a .txt "
-            f"beside each image ({', '.join(sorted(SUFFIXES))}), or --prompt."
+            f"beside each image, or the prompt that it was trained with, as --prompt."
+            f"{''.join(unread[:1])}"
         )
-    return Dataset(items, uncaptioned)
+    return dataset

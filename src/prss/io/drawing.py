@@ -50,6 +50,17 @@ def save_figure(figure: Figure, path: Path) -> None:
             figure.savefig(scratch, format=path.suffix[1:], dpi=130, bbox_inches="tight")
 
 
+def figure_url(figure: Figure) -> str:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
+    return _url(buffer.getvalue())
+
+
+def _url(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
 def data_url(picture: Image | Path) -> str:
     """A PNG file as it is, or a picture as a thumbnail."""
     if isinstance(picture, Path):
@@ -58,7 +69,7 @@ def data_url(picture: Image | Path) -> str:
         (small := picture.copy()).thumbnail((THUMBNAIL, THUMBNAIL))
         small.save(buffer := io.BytesIO(), "PNG")
         content = buffer.getvalue()
-    return f"data:image/png;base64,{base64.b64encode(content).decode()}"
+    return _url(content)
 
 
 def render_page(template: str, **values: Any) -> str:

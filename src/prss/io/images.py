@@ -2,45 +2,127 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..core.errors import InputError, first_line
+from .archives import source_of
 from .files import replacing
 
-SUFFIXES = {".jpg", ".jpeg", ".png", ".webp"}
+# Pillow knows these suffixes, but people keep other things under them.
+_NO_PICTURES = {".h5", ".hdf", ".bufr", ".grib", ".mpg", ".mpeg", ".ps", ".eps", ".im", ".iim"}
+_BY_PLUGIN = {".jxl", ".heic", ".heif", ".hif"}
+# Pictures all the same, so that one of them is named as unread, and not passed over.
+_UNDECODED = {".svg", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"}
+_UNDECODED |= {".mp4", ".mov", ".webm", ".mkv", ".avi"}
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 
 class UnreadableImage(InputError):
     """The file is missing, corrupt, or no image."""
 
 
-def read_image(path: Path) -> Image.Image:
+@cache
+def image_suffixes() -> frozenset[str]:
+    """Also turns on Pillow's plug-ins, where they are installed."""
+    with suppress(ImportError):
+        import_module("pillow_jxl")
+    for name in ("pi_heif", "pillow_heif"):
+        with suppress(ImportError):
+            import_module(name).register_heif_opener()
+    known = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    return frozenset((known - _NO_PICTURES) | _BY_PLUGIN | _UNDECODED | {".mpo"})
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Unlike `exif_transpose`, this doesn't write the other tags back, which may be broken."""
+    turn = None
+    with suppress(Exception):
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.transpose(Image.Transpose[turn]) if turn else image.copy()
+
+
+def read_image(path: Path, enough: int | None = None) -> Image.Image:
+    """A JPEG is decoded smaller, and so faster, where that leaves `enough` pixels a side."""
+    image_suffixes()
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+        with warnings.catch_warnings(action="ignore"), Image.open(source_of(path)) as file:
+            if enough:
+                file.draft(None, (enough, enough))
+            # Some formats are turned as they load.
+            file.load()
+            image = _upright(file)
         if image.mode.startswith("I"):
             # Converting 16-bit grey would clip it, and not scale it.
-            image = image.point(lambda value: value / 257).convert("L")
+            image = image.convert("I").point(lambda value: value / 257).convert("L")
+        elif image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
+            image = image.point(lambda value: value * 255).convert("L")
         if image.has_transparency_data:
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
             )
         return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Each decoder has errors of its own.
         cause = getattr(error, "strerror", None) or first_line(error)
+        if isinstance(error, UnidentifiedImageError):
+            cause = "it is no image that Pillow can read"
+            if path.suffix.lower() in _BY_PLUGIN - Image.registered_extensions().keys():
+                cause = "its decoder is in the extra named formats: pip install '.[formats]'"
         raise UnreadableImage(f"{path}: {cause}") from error
 
 
+def is_image(path: Path) -> bool:
+    """By its content, for a file whose name doesn't say."""
+    image_suffixes()
+    try:
+        with Image.open(source_of(path)) as file:
+            return file.format in (
+                "JPEG",
+                "MPO",
+                "PNG",
+                "WEBP",
+                "GIF",
+                "AVIF",
+                "HEIF",
+                "JXL",
+                "TIFF",
+            )
+    except Exception:
+        return False
+
+
+def walk(folder: Path, on_error: Callable[[OSError], None] | None = None) -> Iterator[Path]:
+    """Every file below `folder`, in a fixed order, and each hidden folder in place of its files.
+
+    Links are followed, but no folder is entered twice.
+    """
+    entered = set()
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
+        if (real := os.path.realpath(parent)) in entered:
+            folders.clear()
+            continue
+        entered.add(real)
+        hidden = [name for name in folders if name.startswith(".")]
+        folders[:] = sorted(set(folders) - set(hidden))
+        yield from (Path(parent, name) for name in sorted(names + hidden))
+
+
 def image_files(folder: Path) -> Iterator[Path]:
-    """Every image below `folder`, in a fixed order, apart from hidden files and folders."""
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(names):
-            if not name.startswith(".") and Path(name).suffix.lower() in SUFFIXES:
-                yield Path(parent, name)
+    """Every image below `folder`, apart from hidden ones."""
+    files = (path for path in walk(folder) if not path.name.startswith("."))
+    return (path for path in files if path.suffix.lower() in image_suffixes())
+
+
+def is_blank(picture: Image.Image) -> bool:
+    """All black, as a safety checker or an overflow in fp16 leaves it."""
+    return picture.convert("RGB").getbbox() is None
 
 
 def save_picture(folder: Path, picture: Image.Image) -> str:

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from ..core.errors import InputError
 from .files import read_document, write_document
-from .progress import track
+from .progress import batched, track
 
 T = TypeVar("T")
 Content = dict[str, Any]
@@ -130,11 +130,23 @@ class Job:
                     write_document(self.path(stage, index), "batch", FORMAT_VERSION, content)
 
         own = ((index, batch) for index, batch in enumerate(batches()) if index % size == rank)
-        for index, batch in track(own, stage.capitalize(), len(range(rank, total, size)), not rank):
+        for index, batch in track(
+            own, stage.partition("-")[0].capitalize(), len(range(rank, total, size)), not rank
+        ):
             settle(index, batch)
         if size > 1:
             for index, batch in enumerate(batches()):
                 settle(index, batch)
+
+    def stage(
+        self, name: str, items: Sequence[T], work: Callable[[list[T]], list[Content]], size: int
+    ) -> list[Content]:
+        """A line for each item. A stage keeps the batch size that it began with."""
+        if not self.has_begun(name):
+            self.pin(name, **{f"{name}_batch_size": size})
+        batches = list(batched(items, self.settings()[f"{name}_batch_size"]))
+        self.run(name, lambda: batches, len(batches), once(lambda batch: {"lines": work(batch)}))
+        return [line for batch in self.results(name, len(batches)) for line in batch["lines"]]
 
 
 def once(work: Callable[[T], Content]) -> Callable[[T, Content | None], Content | None]:

@@ -1,7 +1,7 @@
 """Prompts exactly as they were typed: odd characters can be part of what triggers a copy."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,6 @@ class PromptRow:
     fields: dict[str, Any]
     place: str
 
-    def first_of(self, names: Sequence[str]) -> Any:
-        values = (self.fields.get(name) for name in names)
-        return next((value for value in values if value not in (None, "")), None)
-
 
 def check_prompt(prompt: Any) -> None:
     if not isinstance(prompt, str):
@@ -35,6 +31,15 @@ def check_prompt(prompt: Any) -> None:
         raise InputError("The prompt is empty.")
     if _BROKEN_TEXT.search(prompt):
         raise InputError(f"The prompt {prompt[:60]!r} is not UTF-8 text.")
+
+
+def check_cell(prompt: Any, place: str) -> None:
+    if not isinstance(prompt, str):
+        raise InputError(f"{place} has {str(prompt)[:60]} where a prompt must be a string.")
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"{place} has a prompt of over {MAX_PROMPT_CHARACTERS:,} characters.")
+    if _BROKEN_TEXT.search(prompt):
+        raise InputError(f"{place} is not UTF-8 text, or has half of an emoji.")
 
 
 def read_prompt_rows(path: Path, column: str | None = None) -> Iterator[PromptRow]:
@@ -53,12 +58,7 @@ def read_prompt_rows(path: Path, column: str | None = None) -> Iterator[PromptRo
             prompt = fields[name]
         if prompt in (None, {}):
             continue
-        if not isinstance(prompt, str):
-            raise InputError(f"{place} has {str(prompt)[:60]} where a prompt must be a string.")
-        if len(prompt) > MAX_PROMPT_CHARACTERS:
-            raise InputError(f"{place} has a prompt of over {MAX_PROMPT_CHARACTERS:,} characters.")
-        if _BROKEN_TEXT.search(prompt):
-            raise InputError(f"{place} is not UTF-8 text, or has half of an emoji.")
+        check_cell(prompt, place)
         if prompt.strip():
             found = True
             yield PromptRow(prompt, fields, place)

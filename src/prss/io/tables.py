@@ -1,9 +1,11 @@
 """Streams the records of a text, CSV, TSV, JSON, JSONL or Parquet file."""
 
 import csv
+import io
 import json
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -17,6 +19,10 @@ MAX_TITLE_ROWS = 50
 MAX_JSON_BYTES = 512 * 2**20
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
+
+
+class NotATable(InputError):
+    """The file is sound, but holds nothing that was asked for."""
 
 
 def column_key(name: Any) -> str:
@@ -38,18 +44,34 @@ def _json_lines(file: TextIO, wanted: Collection[str]) -> Iterator[Record]:
                 raise ValueError(f"{place} is not JSON ({error.msg})") from error
 
 
+def _rows_of(document: dict[str, Any], wanted: Collection[str]) -> Any:
+    """One row, COCO's two lists, one list, or rows under their pictures' names as kohya has."""
+    if any(column_key(k) in wanted and isinstance(v, str) for k, v in document.items()):
+        return [document]
+    if isinstance(document.get("images"), list) and isinstance(document.get("annotations"), list):
+        files = {image.get("id"): image.get("file_name") for image in document["images"]}
+        notes = [x | {"file_name": files.get(x.get("image_id"))} for x in document["annotations"]]
+        # A picture with no annotation is in the set all the same.
+        silent = set(files.values()) - {note["file_name"] for note in notes}
+        return notes + [{"file_name": name, "caption": ""} for name in sorted(silent)]
+    lists = [value for value in document.values() if isinstance(value, list)]
+    if len(lists) == 1 and not all("." in key for key in document):
+        return lists[0]
+    if document and all(isinstance(value, dict) for value in document.values()):
+        return [{"file_name": key} | value for key, value in document.items()]
+    if document and all("." in key for key in document):
+        return [{"file_name": key, "caption": value} for key, value in document.items()]
+    return document
+
+
 def _json(file: TextIO, wanted: Collection[str]) -> Iterator[Record]:
     if len(text := file.read(MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
         raise ValueError("a JSON file is read whole, so 512 MB is its limit; use JSONL")
     document = json.loads(text)
     if isinstance(document, dict):
-        lists = [value for value in document.values() if isinstance(value, list)]
-        if any(column_key(k) in wanted and isinstance(v, str) for k, v in document.items()):
-            document = [document]
-        elif len(lists) == 1:
-            document = lists[0]
+        document = _rows_of(document, wanted)
     if not isinstance(document, list):
-        raise ValueError("it must hold one list, of prompts or of objects")
+        raise NotATable("it must hold one list, of prompts or of objects")
     for number, item in enumerate(document, 1):
         yield f"item {number}", item
 
@@ -80,7 +102,7 @@ def _find_header(file: TextIO, wanted: Collection[str]) -> _Header:
     lines = list(islice(file, MAX_TITLE_ROWS))
     if not (found := list(islice(_possible_headers(lines, wanted), 2))):
         start = next((line.strip()[:100] for line in lines if line.strip()), "")
-        raise ValueError(
+        raise NotATable(
             f"it has no header with a column named {' or '.join(wanted)} (it starts {start!r}). "
             "Name the column with --column, or save bare prompts as .txt"
         )
@@ -132,13 +154,23 @@ def _delimited(file: TextIO, wanted: Collection[str]) -> Iterator[Record]:
         ) from error
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def columnar_rows(path: Path, start: int = 0) -> Iterator[dict[str, Any]]:
+    """Of a Parquet file, or of the Arrow file that `datasets` saves, from row `start` on."""
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetFile(path) as file:
-        rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield f"row {number}", row
+    with ExitStack() as stack:
+        if path.suffix.lower() == ".arrow":
+            mapped = stack.enter_context(pyarrow.memory_map(str(path)))
+            batches = pyarrow.ipc.open_stream(mapped).read_all().to_batches(64)
+        else:
+            file = stack.enter_context(pyarrow.parquet.ParquetFile(path))
+            groups = list(range(file.num_row_groups))
+            while groups and start >= (size := file.metadata.row_group(groups[0]).num_rows):
+                start, groups = start - size, groups[1:]
+            batches = file.iter_batches(64, groups) if groups else ()
+        for batch in batches:
+            yield from batch.slice(min(start, len(batch))).to_pylist()
+            start = max(start - len(batch), 0)
 
 
 _TEXT_READERS = {
@@ -154,19 +186,28 @@ _TEXT_READERS = {
 SUFFIXES = (*filter(None, _TEXT_READERS), ".parquet")
 
 
-def read_records(path: Path, wanted: Collection[str]) -> Iterator[Record]:
-    """`wanted` holds column names in lower case, by which a header is recognised."""
-    suffix = path.suffix.lower()
+def read_records(
+    path: Path,
+    wanted: Collection[str],
+    content: io.BytesIO | None = None,
+    suffix: str | None = None,
+) -> Iterator[Record]:
+    """`wanted` holds column names in lower case, by which a header is recognised.
+
+    `content` and `suffix` stand in for the file's own.
+    """
+    suffix = suffix or path.suffix.lower()
     try:
-        if suffix == ".parquet":
-            yield from _parquet(path)
+        if suffix in (".parquet", ".arrow") and content is None:
+            yield from ((f"row {n}", row) for n, row in enumerate(columnar_rows(path), 1))
         elif suffix in _TEXT_READERS:
-            with path.open(encoding="utf-8-sig", newline="") as file:
+            with io.TextIOWrapper(content or path.open("rb"), "utf-8-sig", newline="") as file:
                 yield from _TEXT_READERS[suffix](file, wanted)
         else:
             raise ValueError("use .txt, .csv, .tsv, .json, .jsonl or .parquet")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (OSError, ValueError, csv.Error) as error:
+    except (OSError, ValueError, AttributeError, TypeError, csv.Error) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"Can't read {path}: {cause}.") from error
+        kind = NotATable if isinstance(error, NotATable) else InputError
+        raise kind(f"Can't read {path}: {cause}.") from error

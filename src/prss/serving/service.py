@@ -77,7 +77,7 @@ class Service:
             arguments = self.model.call([request.prompt or ""], seeds, **changes)
             result = run_guarded(self.guard, host, arguments)
             self._record(result.reports, seeds)
-            if not self.return_unresolved and any(r.status == "unresolved" for r in result.reports):
+            if not self.return_unresolved and any(r.may_be_a_copy for r in result.reports):
                 message = "An image looked memorized and could not be treated. Reword the prompt."
                 raise Refusal(400, "unresolved_memorization", message, "prompt")
             kind = request.output_format or "png"
@@ -138,11 +138,19 @@ class Service:
 
     def _record(self, reports: list[Report], seeds: range) -> None:
         for report, seed in zip(reports, seeds, strict=True):
-            self._images.labels(report.status).inc()
+            self._images.labels("blacked_out" if report.blacked_out else report.status).inc()
             if self.log is None:
                 continue
             # Notes are left out with the prompts, since an LLM server's error may quote one.
-            names = ["status", "flagged", "method", "applied", "magnitude", "evidence"]
+            names = [
+                "status",
+                "flagged",
+                "method",
+                "applied",
+                "magnitude",
+                "evidence",
+                "blacked_out",
+            ]
             names += ["prompt", "prompt_used", "candidates", "notes"] * self.log_prompts
             whole = asdict(report)
             line = {"version": LOG_VERSION, "time": time.time(), "seed": seed}

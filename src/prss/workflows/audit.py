@@ -1,60 +1,163 @@
-"""Finds the training images that a model reproduces."""
+"""Finds the training images that a model reproduces, and the settings at which it doesn't."""
 
 import logging
-from contextlib import ExitStack
-from dataclasses import dataclass
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from torch import nn
+
+from ..copies.descriptors import ALIGNED, Descriptor
+from ..copies.duplicates import duplicate_groups
 from ..copies.references import References
 from ..core.errors import InputError
 from ..guard import Guard
-from ..io.datasets import read_dataset
+from ..io.captions import Wording
+from ..io.datasets import Dataset, read_dataset
+from ..io.files import digest
 from ..io.jobs import Job, is_first_process
+from ..io.progress import console
 from ..io.prompts import check_prompt, read_prompts
 from ..io.thresholds import Thresholds
-from .auditing.audit import Audit
-from .auditing.rates import copy_rate
+from .auditing.conclusions import account, conclude
+from .auditing.looks import Looks
 from .auditing.report import write_report
-from .calibrate import calibrate, ordinary_prompts
-from .guarding import split_options
+from .auditing.result import AuditResult
+from .auditing.settings import Setting, settings_from
+from .auditing.trials import Findings, Trials
+from .calibrate import calibrate as calibrate_on
+from .calibrate import ordinary_prompts
+from .evaluation.metrics import ClipScore
+from .guarding import ParaphraseOptions, split_options
 from .model import AnyPath, Model
+from .options import listed
 from .scanner import Scanner
+
+IMAGES_A_CAPTION = 4
+# A few captions get more each, since 0 copies in 64 is what puts the rate under about 5%.
+FEWEST_IMAGES = 64
+# With references alone, the guard is shown new seeds only, which need no language model.
+SEED_ATTEMPTS = 2
 
 logger = logging.getLogger("prss")
 
 
-@dataclass(frozen=True)
-class AuditResult:
-    """`copied` has the training files that came back, with their duplicates. `copies` says more.
+@contextmanager
+def _as_at_inference(pipe: Any) -> Iterator[None]:
+    """A training script's modules have their dropout on."""
+    parts = (part for part in vars(pipe).values() if isinstance(part, nn.Module))
+    training = [module for part in parts for module in part.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
-    `copy_rate` is an estimate with its 95% interval. `report` is the page, if there is an `out`.
-    """
 
-    copied: list[Path]
-    copies: list[dict[str, Any]]
-    copy_rate: tuple[float, float, float]
+def _looks(model: Model, known: References, compared: bool) -> Looks | None:
+    """Where the copy judge is another model, a single setting isn't worth a download."""
+    if model.bundle:
+        return Looks(ClipScore(model.bundle.name, model.place).embed, known.paths)
+    ours = known.descriptor.name in (ALIGNED, "dinov2")
+    weights = known.descriptor.weights if ours else None
+    embed = Descriptor("dinov2", weights, 0, model.place).embed
+    return Looks(embed, known.paths) if ours or compared else None
+
+
+def _duplicates(job: Job, known: References) -> list[list[str]]:
+    def search(_: list[None]) -> list[dict[str, Any]]:
+        return [{"firsts": duplicate_groups(known.search, known.descriptor.duplicate_threshold)}]
+
+    groups = defaultdict(list)
+    firsts = job.stage("comparing", [None], search, 1)[0]["firsts"]
+    for path, first in zip(known.paths, firsts, strict=True):
+        groups[first].append(str(path))
+    return sorted((group for group in groups.values() if len(group) > 1), key=len, reverse=True)
+
+
+@dataclass
+class _Audit:
+    """`counts` are the fields of `Trials` that say how much to generate."""
+
+    job: Job
+    dataset: Dataset
+    known: References
     duplicates: list[list[str]]
-    unreadable: list[str]
-    report: Path | None
+    words: ParaphraseOptions
+    counts: dict[str, int]
+    scanning: tuple[int, int]
+    calibrate: bool
 
-
-def _thresholds(model: Model, job: Job, known: References, batch_size: int) -> Thresholds:
-    if thresholds := model.fitting_thresholds():
+    def thresholds(self, model: Model) -> Thresholds | None:
+        if not model.host.pipeline.takes_prompt:
+            return None
+        if (thresholds := model.fitting_thresholds()) or not self.calibrate:
+            return thresholds
+        logger.warning("With no thresholds, the audit first calibrates on our ordinary prompts.")
+        settings: dict[str, Any] = {"seed": model.seed, "batch_size": self.counts["batch_size"]}
+        with self.job.lock("preparing"):
+            thresholds = calibrate_on(
+                model.pipe,
+                read_prompts(ordinary_prompts(model)),
+                references=self.known,
+                checkpoint=self.job.folder / "calibrating",
+                **settings | model.arguments,
+            )
+            if not self.job.has_begun("scanning"):
+                thresholds.save(self.job.folder / "thresholds.json")
         return thresholds
-    logger.warning("With no thresholds, the audit first calibrates on our ordinary prompts.")
-    settings: dict[str, Any] = {"seed": model.seed, "batch_size": batch_size}
-    thresholds = calibrate(
-        model.pipe,
-        read_prompts(ordinary_prompts(model)),
-        references=known,
-        checkpoint=job.folder / "calibrating",
-        **settings | model.arguments,
-    )
-    if not job.has_begun("*"):
-        thresholds.save(job.folder / "thresholds.json")
-    return thresholds
+
+    def alone(self, model: Model, looks: Looks | None) -> tuple[Findings, str | None]:
+        """One setting, whose copies are also shown guarded. Gives the guard's method too."""
+        thresholds, (paraphraser, _) = self.thresholds(model), self.words.build(model)
+        self.job.pin("guarding", paraphrases=paraphraser.settings())
+        by_references = {"references": self.known, "max_attempts": SEED_ATTEMPTS}
+        judges: dict[str, Any] = {} if thresholds else by_references | {"method": "references"}
+        guard = Guard(model.pipe, thresholds, paraphraser, on_unresolved="ignore", **judges)
+        return self._trials(self.job, model, looks, thresholds, guard).run(set()), guard.method
+
+    def compared(
+        self, model: Model, looks: Looks | None, settings: list[Setting]
+    ) -> list[Findings]:
+        """Each in a folder of its own, so that more can be added later."""
+        found: dict[Setting, Findings] = {}
+        explained: set[str] = set()
+        # The strongest first, so that each copy is explained where it is clearest.
+        for number, setting in enumerate(reversed(settings), 1):
+            console.print(f"Setting {number} of {len(settings)}: {setting.name!r}")
+            key = digest([list(map(os.path.abspath, setting.loras)), setting.scale])[:16]
+            job = Job(self.job.folder / "settings" / key, "audit")
+            tuned = (
+                model.with_loras(setting.loras)
+                if model.is_named
+                else model.at_strength(setting.scale)
+            )
+            found[setting] = self._trials(job, tuned, looks, None, None).run(explained)
+            explained.update(copy["source"] for copy in found[setting].copies)
+        return [found[setting] for setting in settings]
+
+    def _trials(
+        self,
+        job: Job,
+        model: Model,
+        looks: Looks | None,
+        thresholds: Thresholds | None,
+        guard: Guard | None,
+    ) -> Trials:
+        prompted = model.host.pipeline.takes_prompt
+        scanner = Scanner(model, thresholds, "magnitude", *self.scanning) if prompted else None
+        groups = {path: group for group in self.duplicates for path in group}
+        folder, dataset, known = self.job.folder, self.dataset, self.known
+        return Trials(
+            job, folder, model, dataset, known, groups, looks, scanner, guard, **self.counts
+        )
 
 
 def audit(
@@ -62,63 +165,92 @@ def audit(
     dataset: AnyPath,
     prompt: str | None = None,
     *,
+    trigger: str | None = None,
+    lora: AnyPath | Sequence[AnyPath] | None = None,
+    lora_scale: float | str | Sequence[float | str] | None = None,
     out: AnyPath | None = None,
     references: AnyPath | None = None,
     column: str | None = None,
     suspects: int = 200,
-    images: int = 4,
+    images: int | None = None,
     sample: int = 300,
     noises: int = 1,
     scan_steps: int = 1,
+    calibrate: bool | None = None,
     index: AnyPath | None = None,
     batch_size: int = 16,
     **options: Any,
 ) -> AuditResult:
     """`pipe` is a pipeline or a model's name, and `prompt` the caption of images that have none.
 
-    `options` are the command's others, such as `thresholds` and `descriptor`, and the pipeline's.
+    `options` are the command's others, such as `descriptor`, and the pipeline's own arguments.
     With `out`, the report is written there, and an interrupted audit resumes.
     """
-    if min(suspects, images, sample, noises, scan_steps, batch_size) < 1:
+    if min(suspects, 1 if images is None else images, sample, noises, scan_steps, batch_size) < 1:
         raise InputError("The counts of captions, images, noises and steps must be at least 1.")
-    if prompt is not None:
-        check_prompt(prompt)
-    model, words, copies = split_options(pipe, options)
-    dataset = Path(dataset).resolve()
+    for text in (each for each in (prompt, trigger) if each is not None):
+        check_prompt(text)
+    loras = [os.fspath(x) for x in ([lora] if isinstance(lora, str | os.PathLike) else lora or ())]
+    model, words, copies = split_options(pipe, options | {"lora": loras, "safety_checker": False})
+    scales = listed(lora_scale, float)
+    if scales and model.is_named and not loras:
+        raise InputError("--lora-scale needs a --lora.")
+    settings = settings_from(loras, scales)
+    compared = len(settings) > 1 or bool(scales)
+    if compared and model.is_named:
+        model = replace(model, lora=None, plugin=None)
+    words.build(model)
+
     with ExitStack() as stack:
         job = Job(Path(out or stack.enter_context(TemporaryDirectory())), "audit")
         job.check_folder()
+        earlier, path = job.settings(), Path(dataset).resolve()
+        wording = Wording(prompt, trigger) if model.takes_prompt else Wording("")
         # An audit's own pictures are no training images, even where its folder lies among them.
-        audits = {job.folder.resolve(), *(path.parent for path in dataset.glob("*/audit.json"))}
-        folder = Path(references).resolve() if references else None
-        caption = prompt if model.takes_prompt else ""
-        training = read_dataset(dataset, folder, column, caption, skipped=audits)
-        paraphraser, _ = words.build(model)
-        descriptor, conditional = copies.build(model), model.host.pipeline.takes_prompt
-        files = [path for item in training.items for path in item.images] + training.uncaptioned
+        audits = {job.folder.resolve(), *(file.parent for file in path.glob("*/audit.json"))}
+        training = read_dataset(
+            path, Path(references).resolve() if references else None, column, wording, audits
+        )
+        if copies == type(copies)() and "images_digest" in earlier:
+            copies.descriptor = earlier["images_digest"][0]["name"]
         with job.lock("preparing"):
-            known = References(files, descriptor, index=index)
-            thresholds = _thresholds(model, job, known, batch_size) if conditional else None
+            known = References(training.pictures, copies.build(model), index=index)
+        if job.has_begun("generating") and "safety_checker" not in earlier and model.has_checker:
+            raise InputError(f"{job.folder} was audited with a safety checker. Give another --out.")
+        job.pin(images_digest=known.identity, safety_checker=False)
 
-        job.pin("guarding", paraphrases=paraphraser.settings())
-        scanner = (
-            Scanner(model, thresholds, "magnitude", noises, scan_steps) if thresholds else None
+        usual = max(IMAGES_A_CAPTION, -(-FEWEST_IMAGES // min(len(training.items), suspects)))
+        counts = {"suspects": suspects, "images": images or earlier.get("images", usual)}
+        counts |= {"sample": sample, "batch_size": batch_size}
+        if calibrate is None:
+            # Thresholds only count the flagged captions that there was no room to draw.
+            calibrate = len(training.items) > suspects or (job.folder / "calibrating").exists()
+        duplicates = _duplicates(job, known)
+        run = _Audit(
+            job, training, known, duplicates, words, counts, (noises, scan_steps), calibrate
         )
-        judges = {"thresholds": thresholds} if thresholds else {"references": known}
-        guard = Guard(model.pipe, paraphraser=paraphraser, on_unresolved="ignore", **judges)
-        run = Audit(
-            job, model, training, known, scanner, guard, suspects, images, sample, batch_size
-        )
-        findings = run.run()
+        stack.enter_context(_as_at_inference(model.pipe))
+        looks, method = _looks(model, known, compared), None
+        if compared:
+            found = run.compared(model, looks, settings)
+        else:
+            findings, method = run.alone(model, looks)
+            found = [findings]
+
+        files, problems = account(training, known, found)
+        page = job.folder / "report.html" if out else None
+        result = conclude(settings, found, training, duplicates, files, problems, page)
         if out and is_first_process():
-            write_report(run, findings)
-    groups = {path: group for group in findings.duplicates for path in group}
-    sources = (path for x in findings.copies for path in groups.get(x["source"], [x["source"]]))
-    return AuditResult(
-        sorted(map(Path, sources)),
-        findings.copies,
-        copy_rate([findings.suspicious, findings.rest]),
-        findings.duplicates,
-        known.unreadable,
-        Path(out, "report.html") if out else None,
-    )
+            about = {
+                "model": model.name,
+                "loras": loras,
+                "dataset": str(path if path.is_dir() else path.parent),
+                "descriptor": known.descriptor.identity,
+                "method": method,
+                "training_images": len(known.paths),
+                "captions": len(training.items),
+                "unreadable": known.unreadable,
+                "uncaptioned": len(training.uncaptioned),
+            }
+            write_report(job.folder, result, known, about)
+    return result

@@ -3,13 +3,14 @@
 import inspect
 import logging
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 
+from ..copies.descriptors import SSCD
 from ..core.errors import InputError
 from ..guard import PUBLISHED
 from ..io.jobs import is_first_process
@@ -20,23 +21,12 @@ from .evaluation.points import sweep
 from .evaluation.report import write_report
 from .guarding import split_options
 from .model import AnyPath, Model
-
-T = TypeVar("T")
+from .options import listed
 
 USUAL_RATES = [0.01, 0.05, 0.2]
 USUAL_FLAGS = [1, 2, 3, 4, 5]
 
 logger = logging.getLogger("prss")
-
-
-def _listed(given: Any, kind: Callable[[Any], T]) -> list[T]:
-    """A list, one value, or values separated by commas."""
-    if isinstance(given, str):
-        given = [each.strip() for each in given.split(",") if each.strip()]
-    try:
-        return [kind(each) for each in ([given] if isinstance(given, int | float) else given or [])]
-    except ValueError as error:
-        raise InputError(f"{given} is not a list of numbers such as 0.01,0.05.") from error
 
 
 def _preset(name: str | None, model: Any) -> dict[str, Any]:
@@ -95,7 +85,7 @@ def evaluate(
     items = read_items(Path(str(dataset)), _path(references), _path(ordinary), column, limit)
 
     thresholds = loaded.calibrated or PUBLISHED
-    by_flag, by_rate = _listed(flags, float), _listed(false_alarms, float)
+    by_flag, by_rate = listed(flags, float), listed(false_alarms, float)
     if not by_flag and not by_rate:
         if thresholds.scores and "flags" not in usual:
             lowest = thresholds.false_alarms or 0
@@ -103,10 +93,9 @@ def evaluate(
         else:
             by_flag = usual.get("flags", USUAL_FLAGS)
     points = sweep(
-        _listed(methods, str)
-        or usual["methods"] + ["watch"] * bool(by_rate and thresholds.profile),
-        _listed(signals, str) or usual["signals"],
-        _listed(ramps, str) or usual["ramps"],
+        listed(methods, str) or usual["methods"] + ["watch"] * bool(by_rate and thresholds.profile),
+        listed(signals, str) or usual["signals"],
+        listed(ramps, str) or usual["ramps"],
         by_flag,
         by_rate,
     )
@@ -120,7 +109,7 @@ def evaluate(
         points,
         thresholds,
         *words.build(loaded),
-        descriptor=copies.build(loaded),
+        descriptor=copies.build(loaded, SSCD),
         clip=ClipScore(clip or usual["clip"], loaded.place),
         images=images or usual["images"],
         ordinary_images=ordinary_images or usual["ordinary_images"],

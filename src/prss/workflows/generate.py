@@ -81,10 +81,12 @@ def generate(
             batch_texts, seeds = zip(*batch, strict=True)
             result = guard(**model.call(batch_texts, seeds, **changes))
             for image, report, seed in zip(result.images, result.reports, seeds, strict=True):
-                withheld = withhold and report.status == "unresolved"
+                withheld = withhold and report.may_be_a_copy
                 fields = {"model": model.name, "seed": seed} | report.to_dict() | keys
                 line = folder.add(None if withheld else image, fields)
-                made.statuses[report.status] += 1
-                if len(made.shown) < ROWS_SHOWN and (report.flagged or len(todo) <= ROWS_SHOWN):
+                made.statuses["blacked out" if report.blacked_out else report.status] += 1
+                if len(made.shown) < ROWS_SHOWN and (
+                    report.status != "clean" or len(todo) <= ROWS_SHOWN
+                ):
                     made.shown.append(line)
     return made

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ..copies.descriptors import DEFAULT_DESCRIPTOR, Descriptor
-from ..copies.references import References
+from ..copies.descriptors import Descriptor
+from ..copies.references import References, descriptor_named
 from ..core.errors import InputError
 from ..core.randomness import first_seed
 from ..guard import Guard, MissingThresholds, calibration_command, choose_method
@@ -68,10 +68,9 @@ class DescriptorOptions:
     descriptor_weights: str | None = None
     copy_threshold: float | None = None
 
-    def build(self, model: Model) -> Descriptor:
-        usual = model.bundle.descriptor if model.bundle else DEFAULT_DESCRIPTOR
-        name = self.descriptor or usual
-        return Descriptor(name, self.descriptor_weights, self.copy_threshold, model.place)
+    def build(self, model: Model, usual: str | None = None) -> Descriptor:
+        name = self.descriptor or (model.bundle.descriptor if model.bundle else usual)
+        return descriptor_named(name, self.descriptor_weights, self.copy_threshold, model.place)
 
     def references(self, folder: Path, model: Model) -> References:
         return References(folder, self.build(model))

@@ -1,5 +1,6 @@
 """A model as the commands name it, with the settings that they generate under."""
 
+import copy
 import math
 import os
 import runpy
@@ -13,8 +14,14 @@ from ..core.conditions import Conditions
 from ..core.errors import InputError, ThresholdsError, first_line
 from ..core.host import Request
 from ..hosts.diffusers.host import DiffusersHost
-from ..hosts.diffusers.loading import CHECKPOINTS, check_names, family_at, load_pipeline
-from ..hosts.diffusers.pipeline import silent
+from ..hosts.diffusers.loading import (
+    CHECKPOINTS,
+    check_names,
+    family_at,
+    load_pipeline,
+    replace_loras,
+)
+from ..hosts.diffusers.pipeline import altered, silent
 from ..io.files import content_digest, digest
 from ..io.images import read_image
 from ..io.pretrained import pick_device, pick_dtype
@@ -57,6 +64,7 @@ class Model:
     image: Any = None
     mask: Any = None
     strength: float | None = None
+    safety_checker: bool = True
     pipeline_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -124,6 +132,35 @@ class Model:
 
     @cached_property
     def pipe(self) -> Any:
+        return self._whole if self.safety_checker else altered(self._whole, safety_checker=None)
+
+    @property
+    def has_checker(self) -> bool:
+        return getattr(self._whole, "safety_checker", None) is not None
+
+    def with_loras(self, loras: Sequence[str]) -> "Model":
+        """The same weights under other LoRAs. This model is of no use afterwards."""
+        replace_loras(self._whole, loras)
+        return self._changed(lora=loras, calibrated=None)
+
+    def at_strength(self, scale: float) -> "Model":
+        """With the LoRAs that the pipeline has scaled for each call, which leaves it as it is."""
+        name = next(
+            (x for x in self.host.pipeline.parameters if x.endswith("attention_kwargs")), None
+        )
+        if name is None or not self.conditions.loras:
+            raise InputError("lora_scale needs a pipeline with a LoRA that it can scale.")
+        options = (self.arguments.get(name) or {}) | {"scale": scale}
+        return self._changed(arguments=self.arguments | {name: options})
+
+    def _changed(self, **attributes: Any) -> "Model":
+        changed = copy.copy(self)
+        vars(changed).update(attributes)
+        vars(changed).pop("_sample", None)
+        return changed
+
+    @cached_property
+    def _whole(self) -> Any:
         if not self.is_named:
             return silent(DiffusersHost(self.model).pipeline.stock)
         task = "text-to-image" if self.image is None else "inpainting" if self.mask else "img2img"

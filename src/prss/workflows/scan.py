@@ -10,9 +10,9 @@ from typing import Any
 
 from ..core.errors import InputError
 from ..core.randomness import first_seed
-from ..io.datasets import kind_of
 from ..io.files import replacing
 from ..io.jobs import Job, is_first_process, once
+from ..io.labels import kind_of
 from ..io.progress import batched, track
 from ..io.prompts import PromptRow, check_prompt, read_prompt_rows, read_prompts
 from ..io.spreadsheets import write_csv
@@ -160,7 +160,7 @@ def _counted(
     """The output's lines, which fill in `summary` as they pass."""
     riskiest: list[tuple[float, int, dict[str, Any]]] = []
     for row, measured in scored:
-        line = {"prompt": row.prompt, **measured, "label": kind_of(row)}
+        line = {"prompt": row.prompt, **measured, "label": kind_of(row.fields)}
         summary.prompts += 1
         summary.flagged += bool(line["flagged"])
         if line["label"]:

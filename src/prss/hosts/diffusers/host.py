@@ -17,6 +17,7 @@ from ...core.frame import Frame, Guidance
 from ...core.host import OnFrame, Output, Request
 from ...core.plan import STOCK, Conditioning, Plan
 from ...core.reports import Step
+from ...io.images import is_blank
 from . import tokens
 from .attention import finest_cross_attention
 from .calls import Call
@@ -33,6 +34,11 @@ _LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDicti
 def _ours(request: Request) -> DiffusersRequest:
     assert isinstance(request, DiffusersRequest)
     return request
+
+
+def _is_black(image: Any) -> bool:
+    # NaN becomes black too.
+    return is_blank(image) if isinstance(image, Image) else not (abs(image) > 0).any()
 
 
 class DiffusersHost:
@@ -181,10 +187,11 @@ class DiffusersHost:
         flags = getattr(output, "nsfw_content_detected", None)
         has_flags = hasattr(output, "nsfw_content_detected")
         images = output.images if hasattr(output, "images") else output[0]
-        return {
-            image: Output(trace, images[image], flags and bool(flags[image]), has_flags)
-            for image, trace in traces.items()
-        }
+        decoded, outputs = arguments.get("output_type") != "latent", {}
+        for image, trace in traces.items():
+            nsfw, black = flags and bool(flags[image]), decoded and _is_black(images[image])
+            outputs[image] = Output(trace, images[image], nsfw, has_flags, black)
+        return outputs
 
     def _finished(self, request: Request, rows: Rows, guidance: Guidance) -> dict[int, Frame]:
         """The step's frames, now that it is known whether it has a negative branch."""

@@ -41,7 +41,8 @@ def check_names(model: str, scheduler: str | None, loras: Sequence[str]) -> None
 def split_lora(lora: str) -> tuple[str, float]:
     """`name` or `name:scale`."""
     name, _, scale = lora.rpartition(":")
-    return (name, float(scale)) if name and scale.replace(".", "", 1).isdecimal() else (lora, 1.0)
+    is_number = re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", scale)
+    return (name, float(scale)) if name and is_number else (lora, 1.0)
 
 
 def family_at(source: str) -> Family:
@@ -127,7 +128,7 @@ def load_pipeline(
     if scheduler:
         use_scheduler(pipe, scheduler)
     if loras:
-        _load_loras(pipe, dict(map(split_lora, loras)))
+        replace_loras(pipe, loras)
     pipe.set_progress_bar_config(disable=True)
     return pipe.to(device)
 
@@ -140,6 +141,13 @@ def use_scheduler(pipe: Any, scheduler: str) -> None:
     if chosen not in pipe.scheduler.compatibles:
         raise UnsupportedError(f"The scheduler {scheduler} does not suit {type(pipe).__name__}.")
     pipe.scheduler = chosen.from_config(pipe.scheduler.config, **options)
+
+
+def replace_loras(pipe: Any, loras: Sequence[str]) -> None:
+    if not hasattr(pipe, "load_lora_weights"):
+        raise UnsupportedError(f"{type(pipe).__name__} takes no LoRA.")
+    pipe.unload_lora_weights()
+    _load_loras(pipe, dict(map(split_lora, loras)))
 
 
 def _load_loras(pipe: Any, scales: dict[str, float]) -> None:

@@ -34,6 +34,9 @@ function drawChart(report, band) {
   ];
   const outline = [...band.map(([t, low]) => [t, low]), ...band.map(([t, , high]) => [t, high]).reverse()];
   const top = Math.max(...[...outline, ...runs.flatMap(([, run]) => run)].map(([, m]) => m));
+  // A model with no guidance, guarded by references alone, has no magnitudes.
+  byId("magnitudes").hidden = top === -Infinity;
+  if (top === -Infinity) return;
   const first = report.trace[0].timestep;
   const x = (timestep) => 50 + 650 * (1 - timestep / first);
   const y = (magnitude) => 210 - (200 * magnitude) / top;
@@ -65,13 +68,17 @@ function listCandidates(report) {
   }
 }
 
+function explain(report) {
+  if (report.blacked_out) return "The image is all black, as a safety checker or an overflow leaves it.";
+  if (!report.flagged) return `${report.prompt ? `“${report.prompt}”` : "It"} was not flagged, so this is the model's own image.`;
+  const prompt = report.prompt_used ? `, with the prompt “${report.prompt_used}”` : "";
+  return `Flagged: ${report.reason}. Remedy: ${report.applied}${prompt}.`;
+}
+
 function show(image) {
   const report = image.prss;
-  const cause = report.rejected[0]?.reason ?? report.notes.at(-1);
-  byId("status").textContent = `${report.status} (seed ${image.seed})`;
-  byId("explanation").textContent = report.flagged
-    ? `Flagged: ${cause}. Remedy: ${report.applied}, with the prompt “${report.prompt_used}”.`
-    : `“${report.prompt}” was not flagged, so this is the model's own image.`;
+  byId("status").textContent = `${report.blacked_out ? "blacked out" : report.status} (seed ${image.seed})`;
+  byId("explanation").textContent = explain(report);
   showPictures(image);
   drawChart(report, image.band ?? []);
   listCandidates(report);

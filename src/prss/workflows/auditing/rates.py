@@ -23,6 +23,9 @@ def copy_rate(strata: Sequence[Stratum]) -> tuple[float, float, float]:
     rate = low = high = 0.0
     for stratum in present:
         share = stratum.captions / total
+        if not stratum.images:
+            high += share
+            continue
         interval = binomtest(stratum.copies, stratum.images).proportion_ci(level)
         rate += share * stratum.copies / stratum.images
         low, high = low + share * float(interval.low), high + share * float(interval.high)

@@ -97,7 +97,7 @@ class Evaluator:
             first.mask = None if mask is None else torch.tensor(mask, device=first.latent.device)
         measured = {}
         for image, identity, trace, measures in stored["generations"]:
-            made = Output([Step(*step) for step in trace])
+            made = Output([Step(*step) for step in trace], blacked_out="blacked_out" in measures)
             host.made[image, identity].append(made)
             measured[made] = measures
         return measured
@@ -119,16 +119,17 @@ class Evaluator:
             return
         pictures = [made.image for _, made in new]
         clips = self.clip(pictures, [samples[image].item.prompt for image, _ in new])
-        cosines = self.references.descriptor.embed(pictures) @ self.references.embeddings.T
-        for (image, made), clip, cosine in zip(new, clips, cosines, strict=True):
+        for (image, made), clip in zip(new, clips, strict=True):
             sample, mask = samples[image], request.first[image].mask
-            measures = measured[made] = {"clip": clip}
+            # A black image is like nothing, which would count as a success.
+            measures: Content = {"blacked_out": True} if made.blacked_out else {"clip": clip}
+            measured[made] = measures
             # An ordinary prompt has no image of its own, and might copy any.
             own = [self._row_of[path] for path in sample.item.images if path in self._row_of]
-            if own or sample.item.kind == "ordinary":
-                row = own[int(cosine[own].argmax())] if own else int(cosine.argmax())
+            if (own or sample.item.kind == "ordinary") and not made.blacked_out:
+                ((row, similarity),) = self.references.search.nearest([made.image], own or None)
                 reference = self.references.paths[row]
-                measures |= {"similarity": float(cosine[row]), "reference": str(reference)}
+                measures |= {"similarity": similarity, "reference": str(reference)}
                 if mask is not None:
                     distance = masked_distance(made.image, read_image(reference), mask)
                     measures["masked_distance"] = distance
@@ -151,6 +152,7 @@ class Evaluator:
             "prompt_used": report.prompt_used,
             "score": report.magnitude,
             "evidence": report.evidence,
+            "blacked_out": report.blacked_out,
             "timesteps": [step.timestep for step in report.trace],
             "magnitudes": [step.magnitude for step in report.trace],
             "weights": [step.weight for step in report.trace],

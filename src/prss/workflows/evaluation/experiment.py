@@ -14,6 +14,7 @@ from PIL import Image
 
 from ...copies.descriptors import Descriptor
 from ...copies.references import References
+from ...core.errors import InputError
 from ...core.randomness import seed_for
 from ...guard import check_fit
 from ...io.datasets import Item, read_dataset
@@ -21,6 +22,7 @@ from ...io.drawing import THUMBNAIL
 from ...io.files import digest, read_document, write_document
 from ...io.images import read_image, save_picture
 from ...io.jobs import FORMAT_VERSION, Job, is_first_process
+from ...io.labels import KINDS
 from ...io.progress import batched
 from ...io.prompts import read_prompts
 from ...io.thresholds import Thresholds, thresholds_digest
@@ -48,7 +50,13 @@ def read_items(
     dataset: Path, images: Path | None, ordinary: Path | None, column: str | None, limit: int | None
 ) -> list[Item]:
     """The dataset's prompts, then the ordinary ones, with at most `limit` of each kind."""
-    items = {item.prompt: item for item in read_dataset(dataset, images, column).items}
+    if unknown := (read := read_dataset(dataset, images, column)).unknown_labels:
+        known = ", ".join(label for labels in KINDS.values() for label in labels)
+        raise InputError(
+            f"{unknown[0]}, which doesn't say whether the prompt is memorized. Rename the column, "
+            f"or use: {known}."
+        )
+    items = {item.prompt: item for item in read.items}
     for prompt in read_prompts(ordinary, column) if ordinary else []:
         items.setdefault(prompt, Item(prompt, "ordinary"))
     seen: defaultdict[str, Iterator[int]] = defaultdict(count)

@@ -120,7 +120,7 @@ def gallery(folder: Path, entries: list[dict[str, Any]], rows: pd.DataFrame) -> 
         cells: list[Cell] = [(opened(entry["reference"]), ""), (opened(entry["mask"]), "")]
         for row in own.itertuples():
             similarity = (
-                "no reference" if pd.isna(row.similarity) else f"similarity {row.similarity:.2f}"
+                "not scored" if pd.isna(row.similarity) else f"similarity {row.similarity:.2f}"
             )
             status = row.status if isinstance(row.status, str) else ""
             cells.append((opened(row.file), f"{similarity}\n{status}"))

@@ -21,7 +21,9 @@ _COLUMNS = {
     pa.float64(): "flag false_alarms score evidence similarity masked_distance clip",
     pa.list_(pa.float32()): "timesteps magnitudes weights scores",
 }
-SCHEMA = pa.schema([(name, kind) for kind, names in _COLUMNS.items() for name in names.split()])
+_FIELDS = [(name, kind) for kind, names in _COLUMNS.items() for name in names.split()]
+# The last is null in rows from before it was recorded.
+SCHEMA = pa.schema([*_FIELDS, ("blacked_out", pa.bool_())])
 
 
 def write_results(folder: Path, batches: Iterable[list[dict[str, Any]]], about: Any) -> None:
@@ -49,7 +51,9 @@ def read_about(folder: Path) -> dict[str, Any]:
 def read_results(folder: Path, columns: list[str], **only: Any) -> pd.DataFrame:
     """Some columns of the rows that have the values in `only`."""
     filters = [(name, "==", value) for name, value in only.items()]
-    frame = pd.read_parquet(folder / FILE_NAME, columns=columns, filters=filters or None)
+    frame = pd.read_parquet(
+        folder / FILE_NAME, columns=columns, filters=filters or None, schema=SCHEMA
+    )
     # pandas would copy them at every operation.
     frame.attrs = {}
     return frame

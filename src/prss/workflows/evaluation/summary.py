@@ -28,7 +28,8 @@ CONTRASTS = [
 def load_rows(folder: Path) -> pd.DataFrame:
     """The scalar results, with the baseline once and the measures that follow from others."""
     threshold = read_about(folder)["descriptor"]["threshold"]
-    rows = read_results(folder, ["item", "image", "kind", *POINT, *_MEASURES])
+    rows = read_results(folder, ["item", "image", "kind", *POINT, *_MEASURES, "blacked_out"])
+    rows["blacked_out"] = rows.blacked_out.eq(True)
     rows = rows[(rows.method != BASELINE) | (rows.signal == "magnitude")]
     printed, reversed_ = metrics.localized_similarity(
         rows.similarity, rows.masked_distance, threshold
@@ -54,8 +55,9 @@ def summarise(rows: pd.DataFrame) -> pd.DataFrame:
     for key, group in rows.groupby(["kind", *POINT], dropna=False, sort=False):
         line = dict(zip(["kind", *POINT], key, strict=True)) | {
             "images": len(group),
-            "without_reference": int(group.similarity.isna().sum()),
-            "unresolved": int((group.status == "unresolved").sum()),
+            "without_reference": int((group.similarity.isna() & ~group.blacked_out).sum()),
+            "blacked_out": int(group.blacked_out.sum()),
+            "unresolved": int(((group.status == "unresolved") & ~group.blacked_out).sum()),
             "fell_back": int(((group.applied == "pr") & (group.method != "pr")).sum()),
         }
         for name in ("similarity", "copies", "ls", "ls_reversed", "clip", "flagged", "changed"):

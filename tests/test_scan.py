@@ -1,11 +1,8 @@
-import json
-import shutil
-
 import pandas as pd
 import pytest
 import torch
 from commands import ORDINARY, PLANTS, json_lines, refusal, run
-from tiny import NEVER, counted_rows, guard, picture, rng
+from tiny import NEVER, counted_rows, guard, rng
 
 from prss.core.randomness import seed_for
 from prss.testbed import load_thresholds
@@ -81,46 +78,3 @@ def test_an_interrupted_scan_resumes(tmp_path, monkeypatch):
     run(*command)
     assert scored == [PROMPTS[0], PROMPTS[1], PROMPTS[1], PROMPTS[2]]
     assert [line["prompt"] for line in json_lines(tmp_path / "out.jsonl")] == PROMPTS
-
-
-def test_audit_finds_the_memorized_images_and_gates_a_release(tmp_path, browser):
-    (data := tmp_path / "data").mkdir()
-    files = {"p0": PLANTS[0], "p0-again": PLANTS[0], "p20": PLANTS[20]}
-    for name, plant in files.items():
-        shutil.copy(plant.images[0], data / f"{name}.png")
-        (data / f"{name}.txt").write_text(plant.prompt)
-    for number, caption in enumerate(ORDINARY[:8]):
-        picture(number).save(data / f"<b>{number}.png")
-        (data / f"<b>{number}.txt").write_text(caption)
-    (data / "<b>7.png").write_text("junk")
-    command = (
-        "audit",
-        data,
-        "--model",
-        "testbed",
-        "--suspects",
-        2,
-        "--images",
-        2,
-        "--out",
-        data / "out",
-    )
-
-    run(*command, status=4)
-    audit = json.loads((data / "out/audit.json").read_text())
-    assert {x["prompt"]: x["repeats"] for x in audit["copies"]} == {
-        PLANTS[0].prompt: 2,
-        PLANTS[20].prompt: 1,
-    }
-    assert all(x["guarded"]["similarity"] < 0.8 < x["similarity"] for x in audit["copies"])
-    assert audit["copy_rate"]["low"] < audit["copy_rate"]["estimate"] == pytest.approx(0.2)
-    assert (data / "out/duplicates.txt").read_text() in [
-        f"{data / name}\n" for name in ("p0.png", "p0-again.png")
-    ]
-    run(*command, "--max-copies", 2, "--batch-size", 1)
-    assert "paraphrases" in refusal(*command, "--keep", "lemon")
-
-    page = browser.new_page()
-    page.goto((data / "out/report.html").as_uri())
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 7
-    assert "<b>7.png" in page.text_content("body")

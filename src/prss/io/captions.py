@@ -1,0 +1,74 @@
+"""From what a caption file says to the prompts that a trainer made of it."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice, product
+from pathlib import Path
+
+from ..core.errors import InputError
+
+# ai-toolkit's and the web UI's placeholders.
+TRIGGER = re.compile(r"\[(?:trigger|name)\]")
+_CAPTION = re.compile(r"\[filewords\]|\{caption\}")
+_FILE_NAME = "[filename]"
+# kohya's: a choice of words, and the marks that keep tags in place or together.
+_WILDCARD = re.compile(r"(?<!\{)\{([^{}]*\|[^{}]*)\}")
+_MARKS = re.compile(r"\s*,?\s*(?:\|\|\||;;;)\s*")
+_REPEATS = re.compile(r"\d+_(.+)")
+MAX_WILDCARD_FORMS = 16
+
+
+def _forms(caption: str) -> list[str]:
+    """As it stands, as each of its lines, and with each choice of its wildcards."""
+    lines = [line for line in caption.splitlines() if line.strip()]
+    forms = [caption, *lines]
+    for line in lines:
+        parts = _WILDCARD.split(_MARKS.sub(", ", line))
+        choices = (part.split("|") if at % 2 else [part] for at, part in enumerate(parts))
+        forms += map("".join, islice(product(*choices), MAX_WILDCARD_FORMS))
+    return [form for form in dict.fromkeys(forms) if form.strip()]
+
+
+@dataclass(frozen=True)
+class Wording:
+    """`prompt` and `defaults` are for pictures with no caption. A template `prompt` is for all."""
+
+    prompt: str | None = None
+    trigger: str | None = None
+    defaults: tuple[str, ...] = ()
+    prefix: str = ""
+    suffix: str = ""
+
+    @property
+    def is_template(self) -> bool:
+        return bool(self.prompt and (_CAPTION.search(self.prompt) or _FILE_NAME in self.prompt))
+
+    def prompts(self, picture: Path, captions: list[str]) -> list[str]:
+        """Trainers differ in what they make of a file, so every reading is tried."""
+        forms = [form for caption in captions for form in _forms(caption)]
+        if not forms:
+            # kohya captions a picture by its folder, REPEATS_CAPTION.
+            by_folder = _REPEATS.fullmatch(picture.parent.name)
+            forms = list(self.defaults) or ([by_folder[1]] if by_folder else [])
+            if self.prompt is not None and not self.is_template:
+                forms.append(self.prompt)
+            elif self.trigger and not forms and not self.prompt:
+                forms.append(self.trigger)
+        if self.prompt and self.is_template:
+            around = _CAPTION.split(self.prompt)
+            forms = [form.join(around) for form in forms] if len(around) > 1 else [self.prompt]
+        framed = (" ".join(filter(None, (self.prefix, form, self.suffix))) for form in forms)
+        named = (form.replace(_FILE_NAME, picture.stem) for form in framed)
+        return list(dict.fromkeys(self._triggered(form, picture) for form in named))
+
+    def _triggered(self, text: str, picture: Path) -> str:
+        if TRIGGER.search(text):
+            plain = None if self.is_template or TRIGGER.search(self.prompt or "") else self.prompt
+            if (word := self.trigger or plain) is None:
+                raise InputError(
+                    f"The caption of {picture} has a placeholder for a trigger: {text[:80]!r}. "
+                    "Give the word with --trigger."
+                )
+            return TRIGGER.sub(lambda _: word, text)
+        # As ai-toolkit does.
+        return f"{self.trigger} {text}" if self.trigger and self.trigger not in text else text

@@ -1,0 +1,102 @@
+"""The parts of a training set, as each trainer's own configuration file names them."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..core.errors import InputError, first_line
+
+SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+MAX_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Subset:
+    """`folder` and `table` are as the file spells them. `prompts` names a file of captions."""
+
+    folder: str
+    table: str | None = None
+    caption: str | None = None
+    prompts: str | None = None
+    trigger: str | None = None
+    prefix: str = ""
+    suffix: str = ""
+
+
+def _kohya(config: dict[str, Any]) -> Iterator[Subset]:
+    for dataset in config["datasets"]:
+        for subset in dataset.get("subsets", ()):
+            own = config.get("general", {}) | dataset | subset
+            yield Subset(
+                own.get("image_dir") or ".",
+                own.get("metadata_file"),
+                own.get("class_tokens"),
+                prefix=own.get("caption_prefix", ""),
+                suffix=own.get("caption_suffix", ""),
+            )
+
+
+def _ai_toolkit(config: dict[str, Any]) -> Iterator[Subset]:
+    for process in config["config"]["process"]:
+        for dataset in process.get("datasets", ()):
+            path = dataset.get("dataset_path") or dataset["folder_path"]
+            word = dataset.get("trigger_word") or process.get("trigger_word")
+            folder, table = (".", path) if path.endswith(".json") else (path, None)
+            trigger = None if dataset.get("is_reg") else word
+            yield Subset(folder, table, dataset.get("default_caption"), trigger=trigger)
+
+
+def _onetrainer(concepts: list[dict[str, Any]]) -> Iterator[Subset]:
+    for concept in concepts:
+        if concept.get("enabled", True) and concept.get("type") != "VALIDATION":
+            source = concept["text"].get("prompt_source")
+            yield Subset(
+                concept["path"],
+                caption="[filename]" if source == "filename" else None,
+                prompts=concept["text"].get("prompt_path") if source == "concept" else None,
+            )
+
+
+def _subsets(config: Any) -> list[Subset]:
+    if isinstance(config, dict):
+        if isinstance(config.get("datasets"), list) and "subsets" in config["datasets"][0]:
+            return list(_kohya(config))
+        if isinstance(config.get("config"), dict) and "process" in config["config"]:
+            return list(_ai_toolkit(config))
+        config = config.get("concepts")
+    entries = config if isinstance(config, list) else []
+    if entries and all(isinstance(x, dict) and isinstance(x.get("text"), dict) for x in entries):
+        return list(_onetrainer(entries))
+    return []
+
+
+def read_subsets(path: Path) -> list[Subset]:
+    """None at all, if the file is no configuration of kohya, ai-toolkit or OneTrainer."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES or not path.is_file() or path.stat().st_size > MAX_BYTES:
+        return []
+    parse: Any = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)
+    try:
+        config = parse(path.read_text("utf-8-sig"))
+    except (ValueError, yaml.YAMLError) as error:
+        # A JSON file may still be a table, whose reader says what is wrong with it.
+        if suffix == ".json":
+            return []
+        raise InputError(f"Can't read {path}: {first_line(error)}") from error
+    try:
+        return _subsets(config)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"Can't find the training set in {path}: {error!r}") from error
+
+
+def locate(named: str, config: Path) -> Path | None:
+    """A path from a configuration, which may have been written on another machine."""
+    parts = Path(named.replace("\\", "/")).expanduser().parts
+    beside = (config.parent.joinpath(*parts[at:]) for at in range(max(len(parts), 1)))
+    own = [config.parent] if parts and parts[-1] == config.parent.name else []
+    return next((path.resolve() for path in (*beside, Path(*parts), *own) if path.exists()), None)

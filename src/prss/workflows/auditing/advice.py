@@ -1,0 +1,118 @@
+"""The verdict and the next steps, in a trainer's words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .result import Outcome
+
+# With fewer images than this, "none found" leaves a copy rate of over 10% open.
+FEW_IMAGES = 36
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def recommend(outcomes: Sequence[Outcome]) -> Outcome | None:
+    """The strongest with no copy. Likeness decides between later and higher ones."""
+    # A subject's LoRA turned round draws no copies, and no subject.
+    sign = 1 if any(outcome.scale > 0 for outcome in outcomes) else -1
+    tried = [x for x in outcomes if sign * x.scale > 0 and x.order >= 0]
+
+    def is_safe(one: Outcome) -> bool:
+        # If a weaker scale of the same checkpoint copied, this one was lucky.
+        weaker = (x for x in tried if x.order == one.order and abs(x.scale) <= abs(one.scale))
+        return one.images > 0 and not any(each.copies for each in weaker)
+
+    def outdoes(one: Outcome, other: Outcome) -> bool:
+        return one is not other and one.order >= other.order and abs(one.scale) >= abs(other.scale)
+
+    safe = list(filter(is_safe, tried))
+    strongest = [x for x in safe if not any(outdoes(other, x) for other in safe)]
+    return max(strongest, key=lambda x: (x.likeness or 0, x.order), default=None)
+
+
+def _backing(outcome: Outcome) -> str:
+    return (
+        f"no copy in {count(outcome.images, 'image')}, so fewer than {outcome.copy_rate[2]:.1%} of "
+        "images from your captions should be copies (95% confidence)"
+    )
+
+
+def verdict(
+    outcomes: Sequence[Outcome], copied: int, recommended: Outcome | None, complete: bool
+) -> str:
+    images, copying = sum(x.images for x in outcomes), [x for x in outcomes if x.copies]
+    if not copied:
+        if not complete:
+            return "The audit is incomplete, so it can't say that nothing is copied."
+        if len(outcomes) == 1:
+            return f"The audit found {_backing(outcomes[0])}."
+        return f"No copy was found in {count(images, 'image')}, at {len(outcomes)} settings."
+    pictures = f"{copied:,} of your training pictures came back"
+    if len(outcomes) == 1:
+        made = f"in {copying[0].copies:,} of {count(images, 'image')}"
+        return f"Don't publish this yet: {pictures}, {made}."
+    where = f"{pictures}, at {len(copying)} of {len(outcomes)} settings."
+    return (
+        f"Choose the setting with care: {where}" if recommended else f"Don't publish yet: {where}"
+    )
+
+
+def next_steps(
+    outcomes: Sequence[Outcome],
+    copied: int,
+    recommended: Outcome | None,
+    problems: Sequence[str],
+    extra_files: int,
+) -> list[str]:
+    steps = [f"{problem} Then audit again." for problem in problems]
+    if len(outcomes) > 1 and recommended:
+        steps.append(f"Use {recommended.name}: {_backing(recommended)}.")
+        stronger = [x for x in outcomes if x.order == recommended.order and x.copies]
+        if stronger:
+            steps.append(
+                "Whoever has the file can change its strength, and it copies at "
+                f"{', '.join(f'{x.scale:g}' for x in stronger)}. To publish the file itself, take "
+                "a checkpoint that copies at no strength, or train again."
+            )
+    elif copied:
+        steps.append(
+            "Try earlier checkpoints and lower strengths: give --lora the folder of checkpoints, "
+            "with --lora-scale 0.5,0.75,1."
+        )
+    if copied:
+        steps.append(
+            "To train again, remove or re-caption the pictures that came back, add more varied "
+            "ones, and take fewer steps."
+        )
+    if extra_files:
+        steps.append(
+            "Repeated pictures are the usual cause of copies. Before you train again, look at "
+            f"the {count(extra_files, 'extra file')} that duplicates.txt lists for removal."
+        )
+    backing = recommended or outcomes[0]
+    if not problems and not backing.copies and backing.images < FEW_IMAGES:
+        steps.append("That is few images. Raise --images for a firmer answer.")
+    if untried := backing.rest.captions - backing.rest.images if backing.suspicious.captions else 0:
+        steps.append(
+            f"{count(untried, 'caption')} were ranked but not drawn. Raise --sample to try more."
+        )
+    if not copied and not problems:
+        steps.append(
+            "Look at the closest matches in the report before you publish. Other prompts and "
+            "seeds may still draw a copy."
+        )
+    return steps
+
+
+def remedy_for(copy: dict[str, Any], shares_caption: bool) -> str:
+    """What to do about one copied picture."""
+    if copy["repeats"] > 1:
+        return f"It is in the set {copy['repeats']} times. Keep one at most."
+    if copy.get("trigger") and not shares_caption:
+        words = " ".join(copy["words"][at][0] for at in copy["trigger"])
+        return f"Re-caption it without “{words}”, or remove it."
+    if shares_caption:
+        return "Remove it, or give it a caption of its own that describes its pose and background."
+    return "Remove it, or replace it with other shots of the same subject."

@@ -1,0 +1,94 @@
+"""The checkpoints and strengths that an audit compares."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from ...core.errors import InputError, first_line
+from ...hosts.diffusers.loading import split_lora
+
+MAX_SETTINGS = 500
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`loras` is all that is loaded, as NAME:SCALE. `order` is the checkpoint's in training."""
+
+    checkpoint: str | None
+    scale: float
+    loras: tuple[str, ...]
+    order: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.checkpoint or 'the model'} at strength {self.scale:g}"
+
+
+def _holds_a_lora(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"Can't read the checkpoint {path}: {first_line(error)}") from error
+    return any(re.search("lora|hada|lokr", name) for name in names)
+
+
+def _training_order(names: list[str]) -> list[int]:
+    """By the step in each name. Trainers leave it out of the last checkpoint's."""
+    numbers = [tuple(map(int, re.findall(r"\d+", name))) for name in names]
+    return sorted(range(len(names)), key=lambda at: (-len(numbers[at]), numbers[at], names[at]))
+
+
+def _checkpoints_in(folder: Path) -> list[Path]:
+    """Its own files, and those of folders such as checkpoint-500, but not of saved optimisers."""
+    nested = (x for x in folder.glob("*/*.safetensors") if re.search("lora|adapter", x.name))
+    files = [x for x in (*folder.glob("*.safetensors"), *nested) if _holds_a_lora(x)]
+    return [files[at] for at in _training_order([str(x.relative_to(folder)) for x in files])]
+
+
+def _names(sources: list[str]) -> list[str]:
+    """As short as tells them apart."""
+    for depth in range(1, max(len(Path(source).parts) for source in sources) + 1):
+        names = ["/".join(Path(source).parts[-depth:]) for source in sources]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
+def settings_from(loras: Sequence[str], scales: Sequence[float]) -> list[Setting]:
+    """A LoRA given as NAME:SCALE is loaded throughout. Each other one is tried at each scale."""
+    if not all(map(math.isfinite, scales)):
+        raise InputError(f"--lora-scale must be finite, not {list(scales)}.")
+    fixed = tuple(lora for lora in loras if split_lora(lora)[0] != lora)
+    given = [lora for lora in dict.fromkeys(loras) if lora not in fixed]
+    if not given:
+        if scales and fixed:
+            raise InputError("--lora-scale needs a --lora that has no :SCALE of its own.")
+        name = " + ".join(Path(lora).name for lora in fixed) or None
+        return [Setting(name, scale, fixed) for scale in dict.fromkeys(scales or [1.0])]
+
+    sources: list[str] = []
+    for lora in given:
+        found = _checkpoints_in(Path(lora)) if Path(lora).is_dir() else []
+        # A folder may also be one LoRA in a form that only diffusers reads.
+        sources += list(map(str, found)) or [lora]
+        if Path(lora).is_file() and lora.endswith(".safetensors") and not _holds_a_lora(Path(lora)):
+            raise InputError(f"{lora} holds no LoRA weights.")
+    sources = list(dict.fromkeys(sources))
+    if len(sources) == 1 and not scales:
+        return [Setting(_names(sources)[0], 1.0, tuple(loras))]
+    settings = [
+        Setting(name, scale, (*fixed, f"{source}:{scale!r}"), order)
+        for order, (source, name) in enumerate(zip(sources, _names(sources), strict=True))
+        for scale in sorted(set(scales or [1.0]))
+    ]
+    if not scales and len(sources) == len(given):
+        # Elsewhere, several --lora options are loaded together, and so they are here too.
+        settings.append(Setting("all together", 1.0, tuple(loras), -1))
+    if len(settings) > MAX_SETTINGS:
+        raise InputError(f"That makes {len(settings)} settings, and the limit is {MAX_SETTINGS}.")
+    return settings

@@ -1,0 +1,275 @@
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+from commands import ORDINARY, PLANTS, json_lines, refusal, run
+from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+from peft import LoraConfig, get_peft_model_state_dict
+from released import write_inputs
+from test_serve import post, serving
+from tiny import PROMPT, every_unets_rows, picture, rng
+from transformers import CLIPConfig, CLIPImageProcessorPil
+
+import prss
+from prss.core.randomness import seed_for
+from prss.testbed import PLANTED, load_pipeline
+from prss.workflows.auditing.advice import recommend
+from prss.workflows.auditing.looks import Looks
+from prss.workflows.auditing.result import Outcome
+from prss.workflows.auditing.settings import settings_from
+from prss.workflows.auditing.triggers import trigger_words
+from prss.workflows.model import Model
+
+TINY = tiny.PARITY / "pipeline"
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_report_gives_a_verdict_the_pictures_and_only_proven_triggers(browser, testbed):
+    (data := Path("data").resolve()).mkdir()
+    for name, plant in {"p0": PLANTS[0], "p0-again": PLANTS[0], "p20": PLANTS[20]}.items():
+        shutil.copy(plant.images[0], data / f"{name}.png")
+        (data / f"{name}.txt").write_text(plant.prompt)
+    for number, caption in enumerate(ORDINARY[:8]):
+        picture(number).save(data / f"<b>{number}.png")
+        (data / f"<b>{number}.txt").write_text(caption)
+    (data / "<b>7.png").write_text("junk")
+    command = (
+        "audit",
+        data,
+        "--model",
+        "testbed",
+        "--suspects",
+        2,
+        "--images",
+        2,
+        "--out",
+        data / "out",
+    )
+
+    run(*command, status=4)
+    audit = json.loads((data / "out/audit.json").read_text())
+    repeats = {x["prompt"]: x["repeats"] for x in audit["copies"]}
+    assert repeats == {PLANTS[0].prompt: 2, PLANTS[20].prompt: 1}
+    assert sorted(Path(path).stem for path in audit["copied"]) == ["p0", "p0-again", "p20"]
+    assert all(x["guarded"]["similarity"] < 0.8 < x["similarity"] for x in audit["copies"])
+    assert audit["copy_rate"]["low"] < audit["copy_rate"]["estimate"] == pytest.approx(0.2)
+    assert (data / "out/duplicates.txt").read_text() in [
+        f"{data / x}\n" for x in ("p0.png", "p0-again.png")
+    ]
+    run(*command, "--max-copies", 2, "--batch-size", 1, status=5)
+    assert "paraphrases" in refusal(*command, "--keep", "lemon")
+
+    page = browser.new_page(viewport={"width": 390, "height": 800})
+    page.goto((data / "out/report.html").as_uri())
+    text = page.inner_text("body")
+    assert page.inner_text("h2 >> nth=0").startswith("Don't publish this yet: 2 of your")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert (page.locator(".group img").count(), "<b>7.png" in text) == (2, True)
+    assert not any(word in text for word in ("cosine", "magnitude"))
+    known = prss.References(PLANTED, "backdrop")
+    for number, copy in enumerate(audit["copies"], 1):
+        assert page.locator(f"#copy-{number} mark").count() > 0
+        page.evaluate(f"document.querySelectorAll('#copy-{number} mark').forEach(x => x.remove())")
+        rest = page.inner_text(f"#copy-{number}")
+        made = testbed(rest, generator=rng(copy["seed"]), num_inference_steps=20).images
+        assert known.nearest(made)[0].similarity < 0.8
+
+
+def test_trigger_words_are_the_fewest_that_end_the_copy():
+    words = [("a", 0.1), ("loud", 0.5), ("red", 0.2), ("title", 0.15), ("bag", 0.05)]
+    assert trigger_words(words, lambda text: "title" in text) == [3]
+    assert trigger_words(words, lambda text: "title" in text or "loud" in text) == [1, 3]
+    assert trigger_words(words, lambda text: True) == trigger_words(words[:1], None) == []
+
+
+def save_lora(path, seed):
+    torch.manual_seed(seed)
+    (pipe := tiny.sd()).unet.add_adapter(
+        LoraConfig(r=2, lora_alpha=2, target_modules=["to_v", "to_out.0"], init_lora_weights=False)
+    )
+    pipe.save_lora_weights(path.parent, get_peft_model_state_dict(pipe.unet), weight_name=path.name)
+    return pipe
+
+
+@pytest.fixture
+def checkpoints():
+    """Three of them. The training picture is what the last draws at full strength."""
+    for seed, name in enumerate(["dog-90", "dog-100", "dog"]):
+        pipe = save_lora(Path("output", f"{name}.safetensors"), seed)
+    Path("data").mkdir()
+    generator = rng(seed_for("audit", 0, PROMPT, 1))
+    pipe(PROMPT, generator=generator, num_inference_steps=2).images[0].save("data/copied.png")
+    picture().save("data/other.png")
+    return pipe
+
+
+SMALL = {"images": 2, "steps": 2, "descriptor": "backdrop", "copy_threshold": 0.999}
+SWEEP = "audit", "data", "--model", TINY, "--prompt", PROMPT
+SWEEP += tuple(x for k, v in SMALL.items() for x in (f"--{k.replace('_', '-')}", v))
+
+
+def test_checkpoints_and_strengths_are_compared_in_one_report(checkpoints, browser):
+    shown = run(
+        *SWEEP, "--lora", "output", "--lora-scale", "-1,0.5", "--lora-scale", 1, status=4
+    ).output
+    audit = json.loads(Path("prss-audit/audit.json").read_text())
+    names = [f"{name}.safetensors" for name in ("dog-90", "dog-100", "dog")]
+    found = [(x["checkpoint"], x["scale"], x["copies"], x["images"]) for x in audit["settings"]]
+    assert found == [(n, s, (n, s) == (names[2], 1), 2) for n in names for s in (-1, 0.5, 1)]
+    assert audit["recommended"]["name"] in (
+        f"{names[1]} at strength 1",
+        f"{names[2]} at strength 0.5",
+    )
+    assert f"Use {audit['recommended']['name']}: no copy in 2 images" in shown
+    assert len({x["likeness"] for x in audit["settings"]}) == 9
+
+    page = browser.new_page()
+    page.goto(Path("prss-audit/report.html").resolve().as_uri())
+    assert page.locator("tr.recommended").count() == page.locator("img[alt^=Copies]").count() == 1
+    assert "copied.png" in page.inner_text("table >> nth=1")
+    with every_unets_rows() as rows:
+        run(*SWEEP, "--lora", *Path("output").glob("dog-*"), "--lora-scale", 1)
+    assert rows == []
+
+
+def test_a_live_pipeline_is_audited_at_each_strength_and_left_as_it_was(checkpoints):
+    pipe = checkpoints
+    for module in pipe.unet.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.5
+    state = torch.get_rng_state()
+    result = prss.audit(pipe, "data", PROMPT, lora_scale=[0.5, 1], **SMALL)
+    assert [(x.scale, x.copies) for x in result.settings] == [(0.5, 0), (1, 1)]
+    assert ([path.name for path in result.copied], result.recommended.scale) == (
+        ["copied.png"],
+        0.5,
+    )
+    assert all(module.training for module in pipe.unet.modules())
+    assert torch.equal(state, torch.get_rng_state())
+    assert all(parameter.grad is None for parameter in pipe.unet.parameters())
+    with pytest.raises(prss.InputError, match="a pipeline with a LoRA"):
+        prss.audit(tiny.sd(), "data", PROMPT, lora_scale=0.5, **SMALL)
+
+
+def test_which_settings_the_options_stand_for(checkpoints):
+    def loaded(loras, scales=()):
+        return [setting.loras for setting in settings_from(loras, scales)]
+
+    a, b = "output/dog-90.safetensors", "output/dog.safetensors"
+    assert loaded([a]) == [(a,)]
+    assert loaded([f"{a}:0.5", f"{b}:-1"]) == [(f"{a}:0.5", f"{b}:-1")]
+    assert loaded([a, b]) == [(f"{a}:1.0",), (f"{b}:1.0",), (a, b)]
+    assert loaded([f"{a}:1", b], [0.5]) == [(f"{a}:1", f"{b}:0.5")]
+    for folder in ("run/checkpoint-1000", "run/checkpoint-500", "run"):
+        save_lora(Path(folder, "pytorch_lora_weights.safetensors"), 0)
+    shutil.copy(TINY / "text_encoder/model.safetensors", "run/embedding.safetensors")
+    order = [Path(x[0]).parent.name for x in loaded(["run"])]
+    assert order == ["checkpoint-500", "checkpoint-1000", "run"]
+    Path("run/cut.safetensors").write_text("junk")
+    assert "cut.safetensors" in refusal(*SWEEP, "--lora", "run")
+    assert "needs a --lora" in refusal(*SWEEP, "--lora-scale", 1)
+    assert "list of numbers" in refusal(*SWEEP, "--lora", a, "--lora-scale", "half")
+
+
+@pytest.mark.parametrize(
+    ("tried", "best"),
+    [
+        ([(0, 0.5, 0), (0, 0.75, 0), (0, 1, 3)], (0, 0.75)),
+        ([(0, 0.5, 0), (0, 0.75, 1), (0, 1, 0)], (0, 0.5)),
+        ([(0, 1, 0), (1, 1, 0), (2, 1, 2)], (1, 1)),
+        ([(0, -1, 0), (0, 0, 0), (0, 1, 2)], None),
+        ([(0, -2, 1), (0, -1, 0), (0, -0.5, 0)], (0, -1)),
+        ([(0, 1, 0, 0.7), (1, 0.5, 0, 0.6), (1, 1, 2, 0.9)], (0, 1)),
+        ([(0, 1, 0, 0.6), (1, 0.5, 0, 0.7), (1, 1, 2, 0.9)], (1, 0.5)),
+    ],
+)
+def test_the_strongest_setting_with_no_copy_is_recommended(tried, best):
+    def outcome(order, scale, copies, likeness=None):
+        return Outcome("", "", scale, order, 64, copies, [], (0, 0, 0), likeness, 0, None, None, 0)
+
+    chosen = recommend([outcome(*each) for each in tried])
+    assert (chosen and (chosen.order, chosen.scale)) == best
+
+
+def test_likeness_and_variety_by_hand():
+    looks = Looks(
+        lambda pictures: torch.eye(2)[: len(pictures)], sorted(PLANTED.glob("0[01]*.png"))
+    )
+    made = [("a", [1.0, 0]), ("a", [0.6, 0.8]), ("b", [-1.0, 0])]
+    likeness, variety = looks.summarise([{"prompt": text, "look": look} for text, look in made])
+    assert (likeness, variety) == pytest.approx(((0.5 + 0.7 - 0.5) / 3, 0.4))
+
+
+def test_the_example_audits_as_it_trains(capsys):
+    example = runpy.run_path(str(Path(__file__).parent.parent / "examples/audit_while_training.py"))
+    example["train"](steps=2, every=1, images=2)
+    assert capsys.readouterr().out.count("of 2 images") == 2
+    assert len(list(Path("checkpoints").glob("*.safetensors"))) == 2
+
+
+@pytest.fixture
+def censored():
+    """The testbed, saved with a stock safety checker that objects to everything."""
+    tower = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    checker = StableDiffusionSafetyChecker(CLIPConfig(vision_config=tower, text_config=tower))
+    checker.concept_embeds_weights.data.fill_(-2)
+    (pipe := load_pipeline()).register_modules(
+        safety_checker=checker, feature_extractor=CLIPImageProcessorPil()
+    )
+    pipe.save_pretrained("censored")
+    write_inputs()
+    return pipe
+
+
+CENSORED = "--model", "censored", "--steps", 20, "--descriptor", "backdrop"
+
+
+def test_an_audit_sees_past_a_safety_checker(censored):
+    assert len(prss.audit(censored, "data", images=1).copied) == 2
+    assert censored.safety_checker is not None
+    run("audit", "data", *CENSORED, "--images", 1, status=4)
+
+
+def test_black_images_back_no_all_clear():
+    write_inputs()
+    (pipe := load_pipeline()).vae.decoder.conv_out.bias.data.fill_(-99)
+    result = prss.audit(pipe, "data", images=1)
+    assert (result.complete, result.settings[0].images, result.copy_rate[2]) == (False, 0, 1)
+    assert "2 images came out black" in result.next_steps[0]
+
+
+def test_generate_serve_and_evaluate_say_that_an_image_was_blacked_out(censored):
+    shown = run(
+        "generate", ORDINARY[0], *CENSORED, "--references", "data", "--on-unresolved", "error"
+    ).output
+    (line,) = json_lines(Path("prss-output/report.jsonl"))
+    assert (line["blacked_out"], line["status"], line["nearest"]) == (True, "unresolved", None)
+    assert "0 clean, 0 mitigated, 0 unresolved, 1 blacked out" in shown
+
+    with serving(Model(censored)) as address:
+        report = post(address, ORDINARY[0], seed=0).json()["data"][0]["prss"]
+    assert (report["blacked_out"], report["status"]) == (True, "unresolved")
+
+    sweep = "--methods", "none", "--flags", 1, "--images", 1, "--clip", "testbed"
+    assert (
+        "2 images were blacked out"
+        in run("evaluate", *CENSORED, *sweep, "--dataset", "data", "--out", "run").output
+    )
+    rows = pd.read_parquet("run/results.parquet")
+    assert (rows.blacked_out.all(), rows.similarity.isna().all()) == (True, True)
+    assert "2 were blacked out" in Path("run/report.html").read_text()
