@@ -19,7 +19,7 @@ PICTURES = Path("pictures")
 LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "conv1", "conv2"]
 
 
-def train(steps: int = 400, every: int = 100, images: int = 32) -> None:
+def train(steps: int = 600, every: int = 150, images: int = 32) -> None:
     torch.manual_seed(0)
     pipe = testbed.load_pipeline()
     # Stand-ins for photographs of a subject.
@@ -34,7 +34,7 @@ def train(steps: int = 400, every: int = 100, images: int = 32) -> None:
         text = pipe.encode_prompt(PROMPT, "cpu", len(latents), False)[0]
     lora = LoraConfig(r=8, lora_alpha=8, target_modules=LAYERS)
     pipe.unet.requires_grad_(False).train().add_adapter(lora)
-    optimizer = torch.optim.AdamW([x for x in pipe.unet.parameters() if x.requires_grad], lr=1e-3)
+    optimizer = torch.optim.AdamW([x for x in pipe.unet.parameters() if x.requires_grad], lr=3e-3)
 
     for step in range(1, steps + 1):
         noise, timesteps = torch.randn_like(latents), torch.randint(1000, (len(latents),))

@@ -32,7 +32,6 @@ from .auditing.settings import Setting, settings_from
 from .auditing.trials import Findings, Trials
 from .calibrate import calibrate as calibrate_on
 from .calibrate import ordinary_prompts
-from .evaluation.metrics import ClipScore
 from .guarding import ParaphraseOptions, split_options
 from .model import AnyPath, Model
 from .options import listed
@@ -63,8 +62,6 @@ def _as_at_inference(pipe: Any) -> Iterator[None]:
 
 def _looks(model: Model, known: References, compared: bool) -> Looks | None:
     """Where the copy judge is another model, a single setting isn't worth a download."""
-    if model.bundle:
-        return Looks(ClipScore(model.bundle.name, model.place).embed, known.paths)
     ours = known.descriptor.name in (ALIGNED, "dinov2")
     weights = known.descriptor.weights if ours else None
     embed = Descriptor("dinov2", weights, 0, model.place).embed

@@ -69,12 +69,20 @@ def next_steps(
     steps = [f"{problem} Then audit again." for problem in problems]
     if len(outcomes) > 1 and recommended:
         steps.append(f"Use {recommended.name}: {_backing(recommended)}.")
-        stronger = [x for x in outcomes if x.order == recommended.order and x.copies]
-        if stronger:
+        if copying := [x.scale for x in outcomes if x.order == recommended.order and x.copies]:
+            risky = {x.order for x in outcomes if x.copies}
+            safe = [x.checkpoint for x in outcomes if x.order not in risky and x.order >= 0]
+            choice = (
+                f"take {safe[-1]}, which copied at no strength tried" if safe else "train again"
+            )
             steps.append(
-                "Whoever has the file can change its strength, and it copies at "
-                f"{', '.join(f'{x.scale:g}' for x in stronger)}. To publish the file itself, take "
-                "a checkpoint that copies at no strength, or train again."
+                "Whoever has that file can change its strength, and it copies at "
+                f"{' and '.join(f'{scale:g}' for scale in copying)}. To publish a file, "
+                + (
+                    f"take {safe[-1]}, which copied at no strength tried."
+                    if safe
+                    else "train again."
+                )
             )
     elif copied:
         steps.append(
