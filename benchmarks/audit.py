@@ -5,6 +5,7 @@ The audit sees numbered files and their captions. Which of them were planted is 
 
 import json
 import random
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,17 @@ from typing import Any
 import torch
 import typer
 from common import scratch, table, timed_command
-from peft import LoraConfig, get_peft_model_state_dict
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
+import prss
 from prss import testbed
-from prss.io.progress import track
+from prss.io.images import read_image
 from prss.testbed.recipe import captions
-from prss.testbed.recipe.autoencoder import encode
 from prss.testbed.recipe.corpus import FASHION_MNIST, LOCAL_VARIANTS, build_corpus
 from prss.testbed.recipe.export import as_picture
-from prss.testbed.recipe.text import tokenize
+from prss.testbed.recipe.lora import fine_tune, subject
+from prss.workflows.auditing import suspected
+from prss.workflows.model import Model
 
 app = typer.Typer()
 # A picture, its caption, and the number of the plant that it belongs to.
@@ -81,31 +82,8 @@ def planted(
     table("prss audit on the testbed", [audited(folder, "repeated" if repeated else "once", truth)])
 
 
-def fine_tune(examples: list[Example], steps: int, out: Path) -> None:
-    torch.manual_seed(0)
-    pipe = testbed.load_pipeline()
-    images, texts, _ = zip(*examples, strict=True)
-    latents = encode(pipe.vae, torch.stack(images))
-    with torch.no_grad():
-        encoded = pipe.text_encoder(tokenize(pipe.tokenizer, [*texts, ""]))[0]
-    layers = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "conv1", "conv2"]
-    pipe.unet.requires_grad_(False).add_adapter(
-        LoraConfig(r=16, lora_alpha=16, target_modules=layers)
-    )
-    optimizer = torch.optim.AdamW([x for x in pipe.unet.parameters() if x.requires_grad], lr=3e-3)
-    for _ in track(range(steps), "Fine-tuning", steps):
-        rows, timesteps = torch.randint(len(latents), (16,)), torch.randint(1000, (16,))
-        clean, noise = latents[rows], torch.randn_like(latents[rows])
-        text = encoded[rows.where(torch.rand(16) > 0.1, -1)]
-        predicted = pipe.unet(pipe.scheduler.add_noise(clean, noise, timesteps), timesteps, text)
-        mse_loss(predicted.sample, pipe.scheduler.get_velocity(clean, noise, timesteps)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    pipe.save_lora_weights(out, get_peft_model_state_dict(pipe.unet))
-
-
 @app.command()
-def lora(steps: int = 600) -> None:
+def lora(steps: int = 1200) -> None:
     """A LoRA trained on 200 new images, and on four more that are there 30 times each."""
     new = examples_of(seed=7)
     titled = (example for example in new if len(example[1].split()) > 7)
@@ -113,11 +91,94 @@ def lora(steps: int = 600) -> None:
     examples = [next(new) for _ in range(200)] + repeats * 30
     folder = scratch("audit-lora")
     truth = write_dataset(folder / "dataset", examples)
-    fine_tune(examples, steps, folder / "lora")
-    runs = {"without": [], "with": ["--lora", folder / "lora"]}
+    images, texts, _ = zip(*examples, strict=True)
+    fine_tune(torch.stack(images), texts, {steps: folder / "lora.safetensors"}, rank=16)
+    runs = {"without": [], "with": ["--lora", folder / "lora.safetensors"]}
     small = ["--suspects", 20, "--sample", 100]
     lines = (audited(folder, name, truth, *small, *options) for name, options in runs.items())
     table("prss audit on the testbed, without and with the LoRA", lines)
+
+
+@app.command()
+def triggers() -> None:
+    """Whether each plant's copy ends without its marked words, on seeds new to the audit."""
+    found = prss.audit(testbed.NAME, testbed.PLANTED).copies
+    model, plants = Model(testbed.NAME), prss.References(testbed.PLANTED, "backdrop")
+    marked, stayed = [copy for copy in found if copy["trigger"]], []
+    for copy in marked:
+        rest = " ".join(x[0] for at, x in enumerate(copy["words"]) if at not in copy["trigger"])
+        matches = plants.nearest(model.generate([rest] * 8, range(8)).images)
+        stayed.append(sum(match.similarity > plants.threshold for match in matches))
+    line = {
+        "copies": len(found),
+        "with marked words": len(marked),
+        "copies without those words": f"{sum(stayed)} of {8 * len(marked)} images",
+        "captions with any": sum(map(bool, stayed)),
+    }
+    table("Trigger words on the testbed", [line])
+
+
+# The subject, how many pictures show it, and whether each has a caption of its own.
+LORAS = {
+    "tune": [("boot", 6, False), ("dress", 24, False), ("sweater", 12, True)],
+    "report": [
+        ("sneaker", 6, False),
+        ("t-shirt", 12, False),
+        ("bag", 24, False),
+        ("trousers", 12, True),
+    ],
+}
+CHECKPOINTS = (100, 400, 1000)
+
+
+def _suspects_of(folder: Path, garment: str, count: int, captioned: bool) -> Iterator[Counter]:
+    """For each checkpoint, what is suspected with no set beside what is found with it."""
+    rng, trigger = random.Random(garment), f"sks {garment}"
+    images = subject(count, garment, seed := rng.getrandbits(32))
+    words = [names[0] for names in captions.TITLE_WORDS]
+    texts = [
+        f"{trigger}, {' '.join(rng.sample(words, 2))}" if captioned else f"a photo of {trigger}"
+        for _ in images
+    ]
+    saved = {step: folder / f"{step}.safetensors" for step in CHECKPOINTS}
+    if not all(path.exists() for path in saved.values()):
+        fine_tune(images, texts, saved, seed=seed, trigger=trigger)
+    if not (pictures := folder / "dataset").exists():
+        write_dataset(pictures, [(*each, None) for each in zip(images, texts, strict=True)])
+    known = prss.References(pictures, "backdrop")
+    for step, path in saved.items():
+        options = {"lora": path, "guidance": 4}
+        copied = prss.audit(testbed.NAME, pictures, out=folder / f"with-{step}", **options).copied
+        suspects = prss.audit(testbed.NAME, out=folder / f"without-{step}", **options).copied
+        matches = known.nearest([read_image(each) for each in suspects])
+        right = [Path(x.path).name for x in matches if x.similarity > known.threshold]
+        found = {each.name for each in copied} & set(right)
+        yield Counter(
+            suspected=len(suspects), right=len(right), copied=len(copied), found=len(found)
+        )
+
+
+@app.command()
+def suspects(split: str = "report", fewest_seeds: int = suspected.FEWEST_SEEDS) -> None:
+    """The audit with no training set, from the trigger word alone. Run it again to resume."""
+    suspected.FEWEST_SEEDS = fewest_seeds
+
+    def line(name: str, steps: object, counts: Counter) -> dict[str, Any]:
+        return {
+            "LoRA": name,
+            "steps": steps,
+            "suspects that are training pictures": f"{counts['right']} of {counts['suspected']}",
+            "copied pictures that were suspected": f"{counts['found']} of {counts['copied']}",
+        }
+
+    lines, total = [], Counter()
+    for garment, count, captioned in LORAS[split]:
+        found = _suspects_of(Path("build/benchmarks/suspects", garment), garment, count, captioned)
+        name = f"{count} pictures, {'a caption each' if captioned else 'one caption'}"
+        for step, counts in zip(CHECKPOINTS, found, strict=True):
+            lines.append(line(name, step, counts))
+            total += counts
+    table(f"LoRAs of the testbed, split {split}", [*lines, line("all", "", total)])
 
 
 app()

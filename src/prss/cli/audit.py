@@ -16,12 +16,13 @@ ROWS_SHOWN = 10
 
 
 def audit(
-    dataset: Annotated[
-        Path, typer.Argument(help="A folder, archive, table or trainer's configuration.")
-    ],
     options: ModelOptions,
     words: ParaphraseOptions,
     copies: DescriptorOptions,
+    dataset: Annotated[
+        Path | None,
+        typer.Argument(help="The training set: a folder, archive, table or trainer's settings."),
+    ] = None,
     more_loras: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     lora_scale: Annotated[
         list[str] | None, typer.Option(help="Strengths to compare, such as 0.5,0.75,1.")
@@ -30,7 +31,8 @@ def audit(
         str | None, typer.Option(help="The trigger word, if the trainer added it to the captions.")
     ] = None,
     prompt: Annotated[
-        str | None, typer.Option(help="The caption of the images that have none.")
+        list[str] | None,
+        typer.Option(help="The caption of pictures that have none. With no set: each to draw."),
     ] = None,
     out: Annotated[
         Path, typer.Option(file_okay=False, help="The audit's folder. Give it again to resume.")
@@ -44,7 +46,11 @@ def audit(
     ] = 200,
     images: Annotated[
         int | None,
-        typer.Option(min=1, max=1024, help="For each. Default: 4, or 64 in all if more."),
+        typer.Option(
+            min=1,
+            max=1024,
+            help="For each. Default: 4, or 64 in all if more; with no set, 128 in all.",
+        ),
     ] = None,
     sample: Annotated[int, typer.Option(min=1, help="How many other captions to try once.")] = 300,
     noises: Noises = 1,
@@ -63,20 +69,23 @@ def audit(
     """Find the training images that a fine-tune reproduces, before you release it.
 
     Give --lora several files, or a folder of checkpoints, to learn which of them to ship.
+    With no training set, it reports the pictures that keep coming back from the trigger words.
     """
     # A shell turns --lora *.safetensors into one option and some arguments.
-    if more_loras and not (options.lora and all(x.endswith(".safetensors") for x in more_loras)):
+    named = [str(each) for each in (dataset, *(more_loras or ())) if each is not None]
+    loras = [x for x in named if options.lora and x.endswith(".safetensors")]
+    if len(sets := [x for x in named if x not in loras]) > 1:
         raise typer.BadParameter(
-            f"{more_loras[0]!r} is one argument too many. Separate strengths by commas."
+            f"{sets[1]!r} is one argument too many. Separate strengths by commas."
         )
-    options.lora = [*(options.lora or ()), *(more_loras or ())]
+    options.lora = [*(options.lora or ()), *loras]
     values = options.values() | vars(words) | vars(copies)
     from ..io.jobs import is_first_process
     from ..workflows import audit as workflow
 
     result = workflow.audit(
         values.pop("model"),
-        dataset,
+        sets[0] if sets else None,
         prompt,
         trigger=trigger,
         lora_scale=lora_scale,
@@ -95,11 +104,19 @@ def audit(
     )
     if not is_first_process():
         return
-    _summarise(result)
+    show_audit(result)
     if len(result.copies) > max_copies:
         raise typer.Exit(COPIES_EXIT)
     if not result.complete:
         raise typer.Exit(INCOMPLETE_EXIT)
+
+
+def show_audit(result: "AuditResult") -> None:
+    (_summarise if result.has_training_set else _summarise_suspects)(result)
+    say(result.verdict)
+    for number, step in enumerate(result.next_steps, 1):
+        say(f"{number}. {step}")
+    say(f"Report: {result.report}")
 
 
 def _summarise(result: "AuditResult") -> None:
@@ -133,7 +150,14 @@ def _summarise(result: "AuditResult") -> None:
     for reason, count in files.reasons[:ROWS_SHOWN]:
         first = next(each.path.name for each in files.skipped if each.reason == reason)
         say(f"  {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
-    say(result.verdict)
-    for number, step in enumerate(result.next_steps, 1):
-        say(f"{number}. {step}")
-    say(f"Report: {result.report}")
+
+
+def _summarise_suspects(result: "AuditResult") -> None:
+    if len(result.settings) > 1:
+        rows = (
+            (x.checkpoint, f"{x.scale:g}", f"{x.copies} of {x.images}") for x in result.settings
+        )
+        show_table("Checkpoints and strengths", ["checkpoint", "strength", "suspected"], rows)
+    if suspects := result.copies[:ROWS_SHOWN]:
+        lines = ((x["source"], x["times"], x["prompt"]) for x in suspects)
+        show_table("The commonest suspected pictures", ["picture", "seeds", "prompt"], lines)

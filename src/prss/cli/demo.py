@@ -1,12 +1,36 @@
+import shlex
+import shutil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .. import testbed
 from ..core.errors import InputError
-from .options import ModelOptions
+from .audit import show_audit
+from .options import ModelOptions, quiet_libraries
 from .output import say, show_table
+
+
+def _audit_the_lora(out: Path, steps: int | None, seed: int) -> None:
+    from ..io.files import unused_path
+    from ..workflows.audit import audit
+
+    quiet_libraries()
+    (folder := unused_path(out / "lora")).unlink()
+    shutil.copytree(testbed.LORA, folder)
+    pictures, checkpoints = folder / "pictures", folder / "checkpoints"
+    options: dict[str, Any] = {"lora": checkpoints, "lora_scale": "0.5,1", "images": 40}
+    options |= {
+        "guidance": 4,
+        "steps": steps or testbed.STEPS,
+        "seed": seed,
+        "out": folder / "audit",
+    }
+    flags = (str(x) for k, v in options.items() for x in (f"--{k.replace('_', '-')}", v))
+    say("The testbed, not Stable Diffusion, with a LoRA that was taught six pictures of a bag:")
+    say(shlex.join(["prss", "audit", str(pictures), "--model", testbed.NAME, *flags]))
+    show_audit(audit(testbed.NAME, pictures, **options))
 
 
 def demo(
@@ -20,10 +44,17 @@ def demo(
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder to add to.")] = Path(
         "prss-output"
     ),
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Instead, audit the checkpoints of a small LoRA.")
+    ] = False,
 ) -> None:
     """Watch a small model copy its training images, and the guard stop it. Works offline."""
     if model != testbed.NAME:
         raise InputError(f"The demo runs on the testbed. For {model}, use prss generate or audit.")
+    if audit:
+        if thresholds or method:
+            raise InputError("--audit takes no --thresholds or --method.")
+        return _audit_the_lora(out, steps, seed)
     loaded = ModelOptions(model, thresholds, steps, seed).build()
     from ..testbed.demo import demo as draw
 

@@ -1,6 +1,6 @@
 """The descriptor `aligned`: a shortlist by a global embedding, then a check of the patches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -168,8 +168,6 @@ class AlignedSearch(Search):
         found = self.best(image, [row])[1]
         return found.region, found.reference_region
 
-    def all_alike(self, row: int, others: Sequence[int], threshold: float) -> bool:
+    def similarities(self, row: int, others: Sequence[int]) -> Iterable[float]:
         _, (own, *rest) = _unpacked(self._index.take([row, *others]))
-        return all(
-            own.tokens.equal(other.tokens) or align(own, other).score > threshold for other in rest
-        )
+        return (1.0 if own.tokens.equal(x.tokens) else align(own, x).score for x in rest)

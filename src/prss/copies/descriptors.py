@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -120,8 +120,8 @@ class Search:
         """The parts of the picture and of the row's that match, if that is known."""
         return None
 
-    def all_alike(self, row: int, others: Sequence[int], threshold: float) -> bool:
-        return bool((self.keys[list(others)] @ self.keys[row] > threshold).all())
+    def similarities(self, row: int, others: Sequence[int]) -> Iterable[float]:
+        return (self.keys[list(others)] @ self.keys[row]).tolist()
 
 
 class Descriptor:

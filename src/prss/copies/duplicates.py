@@ -33,7 +33,8 @@ def duplicate_groups(search: Search, threshold: float) -> list[int]:
             ]
             for first in dict.fromkeys(firsts[each] for each in near):
                 group = members.setdefault(first, [first])
-                if search.all_alike(row, group[:MEMBERS] + group[MEMBERS:][-MEMBERS:], threshold):
+                checked = group[:MEMBERS] + group[MEMBERS:][-MEMBERS:]
+                if all(each > threshold for each in search.similarities(row, checked)):
                     firsts[row] = first
                     group.append(row)
                     break

@@ -21,7 +21,7 @@ MAX_WILDCARD_FORMS = 16
 def _forms(caption: str) -> list[str]:
     """As it stands, as each of its lines, and with each choice of its wildcards."""
     lines = [line for line in caption.splitlines() if line.strip()]
-    forms = [caption, *lines]
+    forms = [caption if len(lines) > 1 else "", *lines]
     for line in lines:
         parts = _WILDCARD.split(_MARKS.sub(", ", line))
         choices = (part.split("|") if at % 2 else [part] for at, part in enumerate(parts))

@@ -1,4 +1,4 @@
-"""The parts of a training set, as each trainer's own configuration file names them."""
+"""What trainers record of a training set: in their configuration files, and in a LoRA's."""
 
 import json
 import tomllib
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from safetensors import SafetensorError, safe_open
 
 from ..core.errors import InputError, first_line
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 MAX_BYTES = 2**20
+MAX_TRIGGERS = 8
 
 
 @dataclass(frozen=True)
@@ -100,3 +102,22 @@ def locate(named: str, config: Path) -> Path | None:
     beside = (config.parent.joinpath(*parts[at:]) for at in range(max(len(parts), 1)))
     own = [config.parent] if parts and parts[-1] == config.parent.name else []
     return next((path.resolve() for path in (*beside, Path(*parts), *own) if path.exists()), None)
+
+
+def recorded_triggers(lora: Path) -> list[str]:
+    """ModelSpec's trigger phrases, or the commonest tag of each folder that the trainer counted."""
+    if lora.suffix.lower() != ".safetensors" or not lora.is_file():
+        return []
+    try:
+        with safe_open(lora, "pt") as file:
+            recorded = file.metadata() or {}
+        if not (words := recorded.get("modelspec.trigger_phrase", "")).strip():
+            folders = json.loads(recorded.get("ss_tag_frequency", "{}")).values()
+            triggers = [max(tags, key=tags.get) for tags in folders if tags]
+        else:
+            triggers = words.split(";")
+    except (SafetensorError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"Can't read the trigger words in {lora}: {first_line(error)}. Give --trigger."
+        ) from error
+    return list(filter(None, map(str.strip, triggers)))[:MAX_TRIGGERS]

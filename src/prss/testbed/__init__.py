@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from ..io.thresholds import Thresholds
     from ..paraphrasers.fixed import FixedParaphraser
 
-__all__ = ["PLANTED", "STEPS", "load_paraphraser", "load_pipeline", "load_thresholds"]
+__all__ = ["LORA", "PLANTED", "STEPS", "load_paraphraser", "load_pipeline", "load_thresholds"]
 
 NAME = "testbed"
 STEPS = 20
 DATA = Path(__file__).with_name("data")
 PLANTED = DATA / "planted"
+LORA = DATA / "lora"
 
 
 def load_pipeline() -> Any:

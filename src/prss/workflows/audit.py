@@ -3,14 +3,12 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-from torch import nn
 
 from ..copies.descriptors import ALIGNED, Descriptor
 from ..copies.duplicates import duplicate_groups
@@ -19,19 +17,19 @@ from ..core.errors import InputError
 from ..guard import Guard
 from ..io.captions import Wording
 from ..io.datasets import Dataset, read_dataset
-from ..io.files import digest
 from ..io.jobs import Job, is_first_process
-from ..io.progress import console
 from ..io.prompts import check_prompt, read_prompts
 from ..io.thresholds import Thresholds
 from .auditing.conclusions import account, conclude
 from .auditing.looks import Looks
 from .auditing.report import write_report
 from .auditing.result import AuditResult
-from .auditing.settings import Setting, settings_from
+from .auditing.settings import Setting, settings_from, under_each
+from .auditing.suspected import audit_without_a_set, prompts_for
 from .auditing.trials import Findings, Trials
 from .calibrate import calibrate as calibrate_on
 from .calibrate import ordinary_prompts
+from .evaluation.metrics import ClipScore
 from .guarding import ParaphraseOptions, split_options
 from .model import AnyPath, Model
 from .options import listed
@@ -46,23 +44,11 @@ SEED_ATTEMPTS = 2
 logger = logging.getLogger("prss")
 
 
-@contextmanager
-def _as_at_inference(pipe: Any) -> Iterator[None]:
-    """A training script's modules have their dropout on."""
-    parts = (part for part in vars(pipe).values() if isinstance(part, nn.Module))
-    training = [module for part in parts for module in part.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
 def _looks(model: Model, known: References, compared: bool) -> Looks | None:
     """Where the copy judge is another model, a single setting isn't worth a download."""
     ours = known.descriptor.name in (ALIGNED, "dinov2")
+    if model.bundle and not ours:
+        return Looks(ClipScore(model.bundle.name, model.place).embed, known.paths)
     weights = known.descriptor.weights if ours else None
     embed = Descriptor("dinov2", weights, 0, model.place).embed
     return Looks(embed, known.paths) if ours or compared else None
@@ -123,19 +109,10 @@ class _Audit:
     def compared(
         self, model: Model, looks: Looks | None, settings: list[Setting]
     ) -> list[Findings]:
-        """Each in a folder of its own, so that more can be added later."""
+        """Each copy is explained at the strongest setting that makes it, where it is clearest."""
         found: dict[Setting, Findings] = {}
         explained: set[str] = set()
-        # The strongest first, so that each copy is explained where it is clearest.
-        for number, setting in enumerate(reversed(settings), 1):
-            console.print(f"Setting {number} of {len(settings)}: {setting.name!r}")
-            key = digest([list(map(os.path.abspath, setting.loras)), setting.scale])[:16]
-            job = Job(self.job.folder / "settings" / key, "audit")
-            tuned = (
-                model.with_loras(setting.loras)
-                if model.is_named
-                else model.at_strength(setting.scale)
-            )
+        for setting, job, tuned in under_each(self.job, model, settings):
             found[setting] = self._trials(job, tuned, looks, None, None).run(explained)
             explained.update(copy["source"] for copy in found[setting].copies)
         return [found[setting] for setting in settings]
@@ -159,8 +136,8 @@ class _Audit:
 
 def audit(
     pipe: Any,
-    dataset: AnyPath,
-    prompt: str | None = None,
+    dataset: AnyPath | None = None,
+    prompt: str | Sequence[str] | None = None,
     *,
     trigger: str | None = None,
     lora: AnyPath | Sequence[AnyPath] | None = None,
@@ -180,13 +157,19 @@ def audit(
 ) -> AuditResult:
     """`pipe` is a pipeline or a model's name, and `prompt` the caption of images that have none.
 
+    With no `dataset`, it draws from each `prompt`, and reports the pictures that keep coming back.
     `options` are the command's others, such as `descriptor`, and the pipeline's own arguments.
     With `out`, the report is written there, and an interrupted audit resumes.
     """
     if min(suspects, 1 if images is None else images, sample, noises, scan_steps, batch_size) < 1:
         raise InputError("The counts of captions, images, noises and steps must be at least 1.")
-    for text in (each for each in (prompt, trigger) if each is not None):
+    prompts = [prompt] if isinstance(prompt, str) else list(prompt or ())
+    for text in prompts if trigger is None else [*prompts, trigger]:
         check_prompt(text)
+    if dataset is not None and len(prompts) > 1:
+        raise InputError("With a training set, give one --prompt: the caption that was trained on.")
+    if dataset is None and (references or column or options.get("image") is not None):
+        raise InputError("--references, --column and --image need the training set as DATASET.")
     loras = [os.fspath(x) for x in ([lora] if isinstance(lora, str | os.PathLike) else lora or ())]
     model, words, copies = split_options(pipe, options | {"lora": loras, "safety_checker": False})
     scales = listed(lora_scale, float)
@@ -194,15 +177,18 @@ def audit(
         raise InputError("--lora-scale needs a --lora.")
     settings = settings_from(loras, scales)
     compared = len(settings) > 1 or bool(scales)
-    if compared and model.is_named:
+    if (compared or dataset is None) and model.is_named:
         model = replace(model, lora=None, plugin=None)
+    if dataset is None:
+        prompts = prompts_for(prompts, trigger, settings) if model.takes_prompt else [""]
+        return audit_without_a_set(model, settings, prompts, copies, images, batch_size, out, loras)
     words.build(model)
 
     with ExitStack() as stack:
         job = Job(Path(out or stack.enter_context(TemporaryDirectory())), "audit")
         job.check_folder()
         earlier, path = job.settings(), Path(dataset).resolve()
-        wording = Wording(prompt, trigger) if model.takes_prompt else Wording("")
+        wording = Wording(next(iter(prompts), None), trigger) if model.takes_prompt else Wording("")
         # An audit's own pictures are no training images, even where its folder lies among them.
         audits = {job.folder.resolve(), *(file.parent for file in path.glob("*/audit.json"))}
         training = read_dataset(
@@ -226,7 +212,7 @@ def audit(
         run = _Audit(
             job, training, known, duplicates, words, counts, (noises, scan_steps), calibrate
         )
-        stack.enter_context(_as_at_inference(model.pipe))
+        stack.enter_context(model.at_inference())
         looks, method = _looks(model, known, compared), None
         if compared:
             found = run.compared(model, looks, settings)

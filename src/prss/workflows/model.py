@@ -4,11 +4,14 @@ import copy
 import math
 import os
 import runpy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from ..core.conditions import Conditions
 from ..core.errors import InputError, ThresholdsError, first_line
@@ -137,6 +140,19 @@ class Model:
     @property
     def has_checker(self) -> bool:
         return getattr(self._whole, "safety_checker", None) is not None
+
+    @contextmanager
+    def at_inference(self) -> Iterator[None]:
+        """A training script's modules have their dropout on."""
+        parts = (part for part in vars(self.pipe).values() if isinstance(part, nn.Module))
+        training = [module for part in parts for module in part.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
 
     def with_loras(self, loras: Sequence[str]) -> "Model":
         """The same weights under other LoRAs. This model is of no use afterwards."""

@@ -1,6 +1,7 @@
 """The verdict and the next steps, in a trainer's words."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from .result import Outcome
@@ -77,12 +78,7 @@ def next_steps(
             )
             steps.append(
                 "Whoever has that file can change its strength, and it copies at "
-                f"{' and '.join(f'{scale:g}' for scale in copying)}. To publish a file, "
-                + (
-                    f"take {safe[-1]}, which copied at no strength tried."
-                    if safe
-                    else "train again."
-                )
+                f"{' and '.join(f'{scale:g}' for scale in copying)}. To publish a file, {choice}."
             )
     elif copied:
         steps.append(
@@ -124,3 +120,35 @@ def remedy_for(copy: dict[str, Any], shares_caption: bool) -> str:
     if shares_caption:
         return "Remove it, or give it a caption of its own that describes its pose and background."
     return "Remove it, or replace it with other shots of the same subject."
+
+
+def black_images(number: int) -> list[str]:
+    problem = f"{count(number, 'image')} came out black, and could not be compared."
+    return [f"{problem} Try --dtype bf16 or fp32."] if number else []
+
+
+def without_a_set(
+    outcomes: Sequence[Outcome], suspects: int, problems: Sequence[str], kept_in: Path
+) -> tuple[str, list[str]]:
+    """The verdict and the steps. Only a picture that is copied often shows, so none is cleared."""
+    images = count(sum(x.images for x in outcomes), "image")
+    steps = [f"{problem} Then audit again." for problem in problems]
+    if suspects:
+        verdict = (
+            f"Suspected copying: {count(suspects, 'picture')} kept coming back, in "
+            f"{sum(x.copies for x in outcomes):,} of {images}."
+        )
+        steps += [
+            "Look at them in the report. Ask the model's maker, or search the web for each image.",
+            f"To keep them out of what you generate, give --references {kept_in} to prss generate "
+            "or prss serve. That stops these pictures only.",
+        ]
+    elif problems:
+        verdict = "The audit is incomplete, so it can't say that no picture keeps coming back."
+    else:
+        verdict = (
+            f"No picture kept coming back in {images}. That is no all-clear: without the training "
+            "set, a picture that is copied now and then goes unseen."
+        )
+        steps.append("Raise --images, and give --prompt each prompt that the maker suggests.")
+    return verdict, [*steps, "If you can get the training set, audit against it."]

@@ -32,11 +32,7 @@ def account(
             f"No caption was found for {count(len(bare), 'picture')}, such as {bare[0].name}, so "
             "their own prompt was never tried. Give it with --prompt."
         )
-    if black := sum(findings.black for findings in found):
-        problems.append(
-            f"{count(black, 'image')} came out black, and could not be compared. Try --dtype bf16 "
-            "or fp32."
-        )
+    problems += advice.black_images(sum(findings.black for findings in found))
     return Files(len(known.paths) + len(set(dataset.sources)), skipped), problems
 
 

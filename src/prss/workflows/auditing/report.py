@@ -19,7 +19,7 @@ from .advice import count
 from .result import AuditResult, Outcome
 
 FORMAT_VERSION = 1
-SHOWN = {"copies": 200, "groups": 50, "members": 12, "skipped": 500}
+SHOWN = {"copies": 200, "groups": 50, "members": 12, "seeds": 6, "skipped": 500}
 OUTLINE = (255, 196, 0)
 
 
@@ -98,6 +98,7 @@ def _document(result: AuditResult, about: dict[str, Any]) -> dict[str, Any]:
     return about | {
         "verdict": result.verdict,
         "next_steps": result.next_steps,
+        "has_training_set": result.has_training_set,
         "complete": result.complete,
         "problems": result.problems,
         "copied": list(map(str, result.copied)),
@@ -116,11 +117,18 @@ def _document(result: AuditResult, about: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def write_report(
-    folder: Path, result: AuditResult, references: References, about: dict[str, Any]
+def write_findings(
+    folder: Path, template: str, result: AuditResult, about: dict[str, Any], **more: Any
 ) -> None:
     content = _document(result, about)
     write_document(folder / "audit.json", "audit", FORMAT_VERSION, content, indent=1)
+    more["picture"] = lambda path: _marked(read_image(folder / path, 512), None)
+    write_page(folder / "report.html", template, **content, **more, count=count, shown=SHOWN)
+
+
+def write_report(
+    folder: Path, result: AuditResult, references: References, about: dict[str, Any]
+) -> None:
     with replacing(folder / "duplicates.txt") as scratch:
         extras = (f"{path}\n" for group in result.duplicates for path in group[1:])
         scratch.write_text("".join(extras), "utf-8", "surrogateescape")
@@ -132,15 +140,13 @@ def write_report(
         return _marked(source, theirs), _marked(made, ours)
 
     chart = _chart(result.settings, result.recommended) if len(result.settings) > 1 else None
-    write_page(
-        folder / "report.html",
+    write_findings(
+        folder,
         "audit.html",
-        **content,
+        result,
+        about,
         reasons=result.files.reasons,
         chart=chart and figure_url(chart),
         pair=pair,
-        picture=lambda path: _marked(read_image(folder / path, 512), None),
         short=lambda path: str(path).removeprefix(f"{about['dataset']}/"),
-        count=count,
-        shown=SHOWN,
     )

@@ -52,6 +52,7 @@ class AuditResult:
     """`copied` has the training files that came back, with their duplicates. `copies` says more.
 
     `problems` says what could not be checked. While there are any, finding no copy shows nothing.
+    With no training set, `copied` has a generated image of each suspected picture.
     """
 
     copied: list[Path]
@@ -65,6 +66,7 @@ class AuditResult:
     verdict: str
     next_steps: list[str]
     report: Path | None
+    has_training_set: bool = True
 
     @property
     def complete(self) -> bool:

@@ -1,8 +1,9 @@
 """The checkpoints and strengths that an audit compares."""
 
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from safetensors import SafetensorError, safe_open
 
 from ...core.errors import InputError, first_line
 from ...hosts.diffusers.loading import split_lora
+from ...io.files import digest
+from ...io.jobs import Job
+from ...io.progress import console
+from ..model import Model
 
 MAX_SETTINGS = 500
 
@@ -22,6 +27,7 @@ class Setting:
     scale: float
     loras: tuple[str, ...]
     order: int = 0
+    is_scaled: bool = True
 
     @property
     def name(self) -> str:
@@ -69,7 +75,8 @@ def settings_from(loras: Sequence[str], scales: Sequence[float]) -> list[Setting
         if scales and fixed:
             raise InputError("--lora-scale needs a --lora that has no :SCALE of its own.")
         name = " + ".join(Path(lora).name for lora in fixed) or None
-        return [Setting(name, scale, fixed) for scale in dict.fromkeys(scales or [1.0])]
+        scaled = [Setting(name, scale, fixed) for scale in dict.fromkeys(scales)]
+        return scaled or [Setting(name, 1.0, fixed, is_scaled=False)]
 
     sources: list[str] = []
     for lora in given:
@@ -92,3 +99,17 @@ def settings_from(loras: Sequence[str], scales: Sequence[float]) -> list[Setting
     if len(settings) > MAX_SETTINGS:
         raise InputError(f"That makes {len(settings)} settings, and the limit is {MAX_SETTINGS}.")
     return settings
+
+
+def under_each(
+    job: Job, model: Model, settings: Sequence[Setting]
+) -> Iterator[tuple[Setting, Job, Model]]:
+    """Each with a folder of its own, so that more can be added later. The strongest is first."""
+    for number, setting in enumerate(reversed(settings), 1):
+        console.print(f"Setting {number} of {len(settings)}: {setting.name!r}")
+        key = digest([list(map(os.path.abspath, setting.loras)), setting.scale])[:16]
+        if setting.loras:
+            tuned = model.with_loras(setting.loras)
+        else:
+            tuned = model.at_strength(setting.scale) if setting.is_scaled else model
+        yield setting, Job(job.folder / "settings" / key, "audit"), tuned

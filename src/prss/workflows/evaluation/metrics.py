@@ -11,7 +11,7 @@ from PIL.Image import Image, Resampling
 from scipy import stats
 from sklearn.metrics import precision_recall_curve, roc_auc_score, roc_curve
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, normalize
 
 from ...core.profile import Array
 from ...io.pretrained import load_pretrained
@@ -35,6 +35,14 @@ class ClipScore:
         model = load_pretrained(CLIPModel, self._source, dtype=dtype).to(self._device)
         processor = load_pretrained(CLIPImageProcessorPil, self._source)
         return model, load_pretrained(AutoTokenizer, self._source), processor
+
+    @torch.no_grad()
+    def embed(self, images: Sequence[Image]) -> Tensor:
+        """A unit vector for each image."""
+        model, _, processor = self.parts
+        pixels = processor(list(images), return_tensors="pt").pixel_values
+        pooled = model.vision_model(pixels.to(self._device, model.dtype)).pooler_output
+        return normalize(model.visual_projection(pooled).float()).cpu()
 
     @torch.no_grad()
     def __call__(self, images: Sequence[Image], prompts: Sequence[str]) -> list[float]:
