@@ -8,7 +8,7 @@ import torch
 from prss.core.case import Case
 from prss.core.frame import Frame, Guidance
 from prss.core.host import Output, Request
-from prss.core.loop import treat
+from prss.core.loop import MAX_ATTEMPTS, treat
 from prss.core.plan import Conditioning
 from prss.core.reports import Step
 from prss.core.rewording import paraphrases_of
@@ -92,7 +92,7 @@ class Scripted:
         return nullcontext()
 
 
-def treated(host, method, thresholds, paraphrases, attempts=5, more=()):
+def treated(host, method, thresholds, paraphrases, attempts=MAX_ATTEMPTS, more=()):
     """The reports. `method` is a preset or its name, and `more` has further detectors."""
     host.texts, preset = paraphrases, METHODS[method] if isinstance(method, str) else method
     cases = [

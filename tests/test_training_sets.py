@@ -310,3 +310,19 @@ def test_pictures_are_turned_as_pillow_turns_them(suffix, orientation):
     (exif := Image.Exif())[274] = orientation
     picture().resize((32, 16)).save(path := Path(f"a{suffix}"), exif=exif)
     assert np.array_equal(read_image(path), ImageOps.exif_transpose(Image.open(path)))
+
+
+@pytest.mark.parametrize("bare", [0, 1])
+def test_a_json_row_with_no_caption_key_is_an_uncaptioned_picture(bare):
+    Path("set").mkdir()
+    rows = [{"file_name": f"{n}.png"} | ({} if n == bare else {"text": "a dog"}) for n in (0, 1)]
+    for row in rows:
+        picture().save(Path("set", row["file_name"]))
+    Path("set/captions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    dataset = read_dataset(Path("set"))
+    assert [(x.prompt, len(x.images)) for x in dataset.items] == [("a dog", 1)]
+    assert [path.name for path in dataset.uncaptioned] == [f"{bare}.png"]
+
+
+def test_a_captions_blank_lines_make_no_second_prompt():
+    assert Wording().prompts(Path("a.png"), ["a dog\n   "]) == ["a dog"]

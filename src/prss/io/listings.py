@@ -19,6 +19,7 @@ FILE_COLUMNS = (
 # pandas leaves its index unnamed.
 INDEX_COLUMNS = ("index", "id", "key", "image_id", "", "unnamed:_0", "__index_level_0__")
 _MASK_COLUMNS = ("mask", "conditioning", "control")
+_ROWS_TO_SHOW_CAPTIONS = 100
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def read_listing(
     """A row holds its picture, names its file, or has an index that names a stem or a folder."""
     wanted = (column_key(column),) if column else PROMPT_COLUMNS
     headers = wanted if needs_captions else (*wanted, *FILE_COLUMNS)
-    number = 0
+    number, is_listing, complaint = 0, False, None
     for position, (where, record) in enumerate(records_of(table, headers)):
         place, named = (
             f"{table}, {where},",
@@ -108,11 +109,16 @@ def read_listing(
             "failed_to_resize",
         ):
             continue
-        if not fields.keys() & {*wanted, "tags"} and not held and (needs_captions or not name):
-            raise NotATable(
+        if fields.keys() & {*wanted, "tags"} or held or (name and not needs_captions):
+            is_listing = True
+        elif not (name and is_listing):
+            complaint = complaint or NotATable(
                 f"{place} has no column named {' or '.join(wanted)}, only {', '.join(fields)}. "
                 "Name one with --column."
             )
+            # In JSON, a picture with no caption may lack the key.
+            if not name or position >= _ROWS_TO_SHOW_CAPTIONS:
+                raise complaint
         captions, kind = captions_in(fields, wanted, place), kind_of(fields)
         if held:
             pictures, found = [table / f"{position}-{Path(name or 'image').name}"], True
@@ -132,5 +138,7 @@ def read_listing(
         masks = tuple(folder / each for each in others if each)
         kind = kind if labels else "memorized"
         yield Row(captions, tuple(pictures), kind, " or ".join(map(repr, labels)), masks, found)
+    if complaint and not is_listing:
+        raise complaint
     if not number and needs_captions:
         raise NotATable(f"{table} holds no prompts.")
