@@ -7,12 +7,14 @@ import json
 import random
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import typer
 from common import scratch, table, timed_command
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 import prss
@@ -118,38 +120,45 @@ def triggers() -> None:
     table("Trigger words on the testbed", [line])
 
 
-# The subject, how many pictures show it, and whether each has a caption of its own.
+ONE, EACH, RECORDED = "one caption", "a caption each", "a caption each, with tags recorded"
+# The subject, how many pictures show it, and how they are captioned.
 LORAS = {
-    "tune": [("boot", 6, False), ("dress", 24, False), ("sweater", 12, True)],
-    "report": [
-        ("sneaker", 6, False),
-        ("t-shirt", 12, False),
-        ("bag", 24, False),
-        ("trousers", 12, True),
+    "tune": [
+        ("boot", 6, ONE),
+        ("dress", 24, ONE),
+        ("sweater", 12, EACH),
+        ("sweater", 12, RECORDED),
     ],
+    "report": [("sneaker", 6, ONE), ("t-shirt", 12, ONE), ("bag", 24, ONE)],
 }
+LORAS["report"] += [("trousers", 12, EACH), ("trousers", 12, RECORDED)]
 CHECKPOINTS = (100, 400, 1000)
 
 
-def _suspects_of(folder: Path, garment: str, count: int, captioned: bool) -> Iterator[Counter]:
+def _suspects_of(folder: Path, garment: str, count: int, kind: str) -> Iterator[Counter]:
     """For each checkpoint, what is suspected with no set beside what is found with it."""
     rng, trigger = random.Random(garment), f"sks {garment}"
     images = subject(count, garment, seed := rng.getrandbits(32))
     words = [names[0] for names in captions.TITLE_WORDS]
     texts = [
-        f"{trigger}, {' '.join(rng.sample(words, 2))}" if captioned else f"a photo of {trigger}"
+        f"{trigger}, {' '.join(rng.sample(words, 2))}" if kind != ONE else f"a photo of {trigger}"
         for _ in images
     ]
     saved = {step: folder / f"{step}.safetensors" for step in CHECKPOINTS}
     if not all(path.exists() for path in saved.values()):
-        fine_tune(images, texts, saved, seed=seed, trigger=trigger)
+        fine_tune(images, texts, saved, seed=seed)
     if not (pictures := folder / "dataset").exists():
         write_dataset(pictures, [(*each, None) for each in zip(images, texts, strict=True)])
     known = prss.References(pictures, "backdrop")
     for step, path in saved.items():
-        options = {"lora": path, "guidance": 4}
-        copied = prss.audit(testbed.NAME, pictures, out=folder / f"with-{step}", **options).copied
-        suspects = prss.audit(testbed.NAME, out=folder / f"without-{step}", **options).copied
+        audit = partial(prss.audit, testbed.NAME, guidance=4)
+        copied = audit(pictures, lora=path, out=folder / f"with-{step}").copied
+        if kind == RECORDED:
+            # As kohya counts them.
+            tags = Counter(tag.strip() for text in texts for tag in text.split(","))
+            weights, path = load_file(path), path.with_stem(f"{step}-tagged")
+            save_file(weights, path, {"ss_tag_frequency": json.dumps({"1_set": tags})})
+        suspects = audit(trigger=trigger, lora=path, out=folder / f"without-{path.stem}").copied
         matches = known.nearest([read_image(each) for each in suspects])
         right = [Path(x.path).name for x in matches if x.similarity > known.threshold]
         found = {each.name for each in copied} & set(right)
@@ -160,7 +169,7 @@ def _suspects_of(folder: Path, garment: str, count: int, captioned: bool) -> Ite
 
 @app.command()
 def suspects(split: str = "report", fewest_seeds: int = suspected.FEWEST_SEEDS) -> None:
-    """The audit with no training set, from the trigger word alone. Run it again to resume."""
+    """The audit with no training set, given the trigger word. Run it again to resume."""
     suspected.FEWEST_SEEDS = fewest_seeds
 
     def line(name: str, steps: object, counts: Counter) -> dict[str, Any]:
@@ -172,9 +181,9 @@ def suspects(split: str = "report", fewest_seeds: int = suspected.FEWEST_SEEDS) 
         }
 
     lines, total = [], Counter()
-    for garment, count, captioned in LORAS[split]:
-        found = _suspects_of(Path("build/benchmarks/suspects", garment), garment, count, captioned)
-        name = f"{count} pictures, {'a caption each' if captioned else 'one caption'}"
+    for garment, count, kind in LORAS[split]:
+        found = _suspects_of(Path("build/benchmarks/suspects", garment), garment, count, kind)
+        name = f"{count} pictures, {kind}"
         for step, counts in zip(CHECKPOINTS, found, strict=True):
             lines.append(line(name, step, counts))
             total += counts

@@ -11,6 +11,7 @@ from commands import ORDINARY, PLANTS, json_lines, refusal, run
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 from peft import LoraConfig, get_peft_model_state_dict
 from released import write_inputs
+from safetensors.torch import load_file, save_file
 from test_serve import post, serving
 from tiny import PROMPT, every_unets_rows, picture, rng
 from transformers import CLIPConfig, CLIPImageProcessorPil
@@ -161,6 +162,14 @@ def test_a_live_pipeline_is_audited_at_each_strength_and_left_as_it_was(checkpoi
         prss.audit(tiny.sd(), "data", PROMPT, lora_scale=0.5, **SMALL)
 
 
+def test_a_lora_that_changed_in_its_last_layer_alone_is_not_resumed(checkpoints):
+    run(*SWEEP, "--lora", path := "output/dog-90.safetensors")
+    weights = {name: each.clone() for name, each in load_file(path).items()}
+    weights[max(weights)] *= 2
+    save_file(weights, path)
+    assert "loras_digest" in refusal(*SWEEP, "--lora", path)
+
+
 def test_which_settings_the_options_stand_for(checkpoints):
     def loaded(loras, scales=()):
         return [setting.loras for setting in settings_from(loras, scales)]
@@ -175,6 +184,13 @@ def test_which_settings_the_options_stand_for(checkpoints):
     shutil.copy(TINY / "text_encoder/model.safetensors", "run/embedding.safetensors")
     order = [Path(x[0]).parent.name for x in loaded(["run"])]
     assert order == ["checkpoint-500", "checkpoint-1000", "run"]
+    assert loaded(["output/dog-100.safetensors", a], [1.0])[0] == (f"{a}:1.0",)
+    save_lora(only := Path("one/save/2025-save-600.safetensors"), 0)
+    assert loaded(["one"]) == [(str(only),)]
+    Path("one/optimizer.pt").touch(), Path("one/dog-700.pt").touch()
+    shown = run(*SWEEP, "--lora", "one", "--lora-scale", 0.3, status=5).output
+    assert "1 file beside the checkpoints went unaudited, such as one/dog-700.pt" in shown
+    assert "Most people will use strength 1" in shown
     Path("run/cut.safetensors").write_text("junk")
     assert "cut.safetensors" in refusal(*SWEEP, "--lora", "run")
     assert "needs a --lora" in refusal(*SWEEP, "--lora-scale", 1)

@@ -14,8 +14,9 @@ from tiny import PROMPT, every_unets_rows
 import prss
 from prss.copies.recurring import recurring_groups
 from prss.io.images import read_image
-from prss.io.trainers import recorded_triggers
 from prss.testbed import LORA, load_pipeline
+from prss.workflows.auditing.settings import settings_from
+from prss.workflows.auditing.suspected import prompts_for
 
 LAST = LORA / "checkpoints/bag-600.safetensors"
 
@@ -61,23 +62,26 @@ def test_a_live_pipelines_own_plant_is_suspected_and_its_ordinary_prompt_is_not(
 
 def test_too_few_or_black_images_back_no_verdict():
     small = {"prompt": PROMPT, "steps": 1, "descriptor": "backdrop"}
-    assert not prss.audit(pipe := tiny.sd(), images=2, **small).complete
+    pipe = tiny.sd()
+    assert not prss.audit(pipe, images=2, **small).complete
     pipe.vae.decoder.conv_out.bias.data.fill_(-100)
     audit = prss.audit(pipe, images=3, **small)
     assert audit.copied == [] and "3 images came out black" in audit.problems[0]
 
 
 @pytest.mark.parametrize(
-    ("recorded", "triggers"),
+    ("recorded", "prompts"),
     [
-        ({"modelspec.trigger_phrase": "ohwx, ink; zzz "}, ["ohwx, ink", "zzz"]),
-        ({"ss_tag_frequency": '{"9_a": {" hat": 2, "ohwx": 7}, "1_b": {}}'}, ["ohwx"]),
-        ({}, []),
+        ({"modelspec.trigger_phrase": "A photo of x; z "}, ["A photo of x", "z", "a photo of z"]),
+        (
+            {"ss_tag_frequency": '{"9_a": {" hat": 2, "ohwx": 7, "an ohwx cat": 3}, "1_b": {}}'},
+            ["ohwx", "a photo of ohwx", "an ohwx cat", "ohwx, hat"],
+        ),
     ],
 )
-def test_trigger_words_are_read_as_trainers_record_them(recorded, triggers):
+def test_prompts_are_made_of_the_words_that_trainers_record(recorded, prompts):
     save_file({"lora": torch.zeros(1)}, "a.safetensors", recorded)
-    assert recorded_triggers(Path("a.safetensors")) == triggers
+    assert prompts_for([], None, settings_from(["a.safetensors"], [])) == prompts
 
 
 def test_what_is_missing_is_named_before_anything_is_drawn():

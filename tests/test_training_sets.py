@@ -85,6 +85,9 @@ def put(files):
         ({"gone.txt": "a bag"}, "gone.txt"),
         ({"more.7z": "junk"}, "more.7z"),
         ({"metadata.csv": "file_name,text\ngone.png,a bag"}, "gone.png"),
+        ({"b/metadata.csv": "file_name,text\nboot.png,a bag"}, "boot.png"),
+        ({"notes.csv": "file_name,description\nboot.png,a red boot"}, "notes.csv"),
+        ({"d.toml": "[[datasets]]\nsubsets = [{image_dir='.'}, {image_dir='/absent'}]"}, "d.toml"),
         ({"links.csv": "url,caption\nhttps://example.com/1.png,a bag"}, "links.csv"),
     ],
 )
@@ -128,6 +131,7 @@ caption_prefix = "ohwx,"
 image_dir = 'C:\\Users\\me\\img'
 class_tokens = "dog"
 """
+SECOND = "[[datasets.subsets]]\nimage_dir = '{}'\nclass_tokens = 'cat'"
 TOOLKIT = """job: extension
 config:
   process:
@@ -146,8 +150,8 @@ TWO = {"img/a.png": None, "img/a.txt": "x", "img/b.png": None}
 @pytest.mark.parametrize(
     ("files", "given", "wording", "expected"),
     [
-        (TWO | {"d.toml": KOHYA}, "d.toml", {}, {"ohwx, x": "a", "ohwx, dog": "b"}),
-        (TWO | {"d.toml": KOHYA}, "", {}, {"ohwx, x": "a", "ohwx, dog": "b"}),
+        (TWO | {"d.toml": KOHYA}, "d.toml", {}, {"ohwx, x": "a", "ohwx, dog": "a b"}),
+        (TWO | {"d.toml": KOHYA}, "", {}, {"ohwx, x": "a", "ohwx, dog": "a b"}),
         (TWO | {"c.yaml": TOOLKIT}, "c.yaml", {}, {"p3r x": "a", "p3r": "b"}),
         (
             {
@@ -170,14 +174,43 @@ TWO = {"img/a.png": None, "img/a.txt": "x", "img/b.png": None}
             TWO | {"img/b.txt": "a [trigger]"},
             "",
             {"prompt": "sks dog"},
-            {"x": "a", "a sks dog": "b"},
+            {"x": "a", "sks dog": "a b", "a sks dog": "b"},
         ),
-        (TWO, "", {"prompt": "sks"}, {"x": "a", "sks": "b"}),
+        (TWO, "", {"prompt": "sks"}, {"x": "a", "sks": "a b"}),
         (
             TWO | {"img/b.txt": "y"},
             "",
             {"prompt": "sks, [filewords]"},
             {"sks, x": "a", "sks, y": "b"},
+        ),
+        ({"10_sks/a.png": None, "10_sks/a.txt": "x"}, "", {}, {"x": "a", "sks": "a"}),
+        ({"10_train/a.png": None, "10_test/b.png": None}, "", {}, {"train": "a", "test": "b"}),
+        ({"hats/0.png": None, "masks/0.png": None}, "", {"prompt": "x"}, {"x": "0 0"}),
+        ({"a.png": None, "a.md5": "9f3a"}, "", {"prompt": "x"}, {"x": "a"}),
+        (
+            {"a.png": None, "metadata.csv": "file_name,caption,text\na.png,x,y"},
+            "",
+            {},
+            {"x": "a", "y": "a"},
+        ),
+        (
+            {"img/a.png": None, "img/d.toml": KOHYA + SECOND.format("../more"), "more/b.png": None},
+            "img",
+            {},
+            {"ohwx, dog": "a", "ohwx, cat": "b"},
+        ),
+        (
+            {"img/a.png": None, "d.toml": KOHYA + SECOND.format(r"C:\Users\me\img")},
+            "d.toml",
+            {},
+            {"ohwx, dog": "a", "ohwx, cat": "a"},
+        ),
+        (
+            {"a.png": None, "a.txt": "x", "empty.json": "", "sizes.json": "[[1, 2]]"}
+            | {"scores.json": '{"a.png": 6.1}', "h.yml": "a: !!python/tuple [1]"},
+            "",
+            {},
+            {"x": "a"},
         ),
         (TWO | {"img/default.txt": "d"}, "", {}, {"x": "a", "d": "b"}),
         (TWO | {"captions/b.txt": "y"}, "", {}, {"x": "a", "y": "b"}),
@@ -234,7 +267,7 @@ TWO = {"img/a.png": None, "img/a.txt": "x", "img/b.png": None}
     ],
 )
 def test_captions_are_what_the_trainer_made_of_them(files, given, wording, expected):
-    dataset = read_dataset(put(files) / given, wording=Wording(**wording))
+    dataset = read_dataset(put(files) / given, wording=Wording(**wording, every_reading=True))
     assert {x.prompt: " ".join(path.stem for path in x.images) for x in dataset.items} == expected
     assert (dataset.uncaptioned, [x for x in dataset.skipped if x.unread]) == ([], [])
 
@@ -252,6 +285,8 @@ def test_captions_are_what_the_trainer_made_of_them(files, given, wording, expec
             "line 2",
         ),
         ({"d.toml": KOHYA}, "d.toml", "isn't on this machine"),
+        (TWO | {"d.toml": KOHYA + SECOND.format("/other/img")}, "d.toml", "/other/img, which"),
+        ({"2024_photos/a.png": None}, "", "--prompt"),
         ({"notes.md": ""}, "", "no images"),
     ],
 )
@@ -325,4 +360,52 @@ def test_a_json_row_with_no_caption_key_is_an_uncaptioned_picture(bare):
 
 
 def test_a_captions_blank_lines_make_no_second_prompt():
-    assert Wording().prompts(Path("a.png"), ["a dog\n   "]) == ["a dog"]
+    assert Wording(every_reading=True).prompts(Path("a.png"), ["a dog\n   "]) == ["a dog"]
+
+
+def test_other_commands_take_a_caption_as_it_stands():
+    dataset = read_dataset(put({"10_sks/a.png": None, "10_sks/a.txt": "{x|y}\nz"}))
+    assert [item.prompt for item in dataset.items] == ["{x|y}\nz"]
+
+
+def test_a_caption_that_was_guessed_is_named():
+    _, shown = audited(put({"10_photos/a.png": None}), status=0)
+    assert "guessed from 10_photos" in shown
+
+
+@pytest.mark.parametrize("change", ["turned", "transparent"])
+def test_a_picture_is_matched_as_stored_and_as_shown(change):
+    stored, (exif := Image.Exif())[274] = COPIED[0].image.copy(), 6 if change == "turned" else 1
+    if change == "transparent":
+        stored.putalpha(
+            Image.linear_gradient("L").resize(stored.size).point(lambda x: x > 99 and 255)
+        )
+    stored.save(put({"a.txt": "x"}) / "a.png", exif=exif)
+    for known in (prss.References("set", "backdrop") for _ in ("built", "opened")):
+        readings = [COPIED[0].image, read_image(Path("set/a.png"))]
+        assert [match.similarity > 0.99 for match in known.nearest(readings)] == [True, True]
+        assert known.descriptor.embed(readings).prod(0).sum() < 0.8
+        assert np.array_equal(known.compare(readings[0], known.paths[0])[0], readings[0])
+
+
+def test_every_picture_of_a_row_is_read_but_for_its_mask():
+    cells = [{"bytes": layouts._encode(x.image), "path": None} for x in ALL]
+    row = dict(zip(["source", "mask", "target"], [cells[0], cells[1], cells[2:]], strict=True))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row | {"text": "x"}]), "a.parquet")
+    found = map(nearest_sample, read_dataset(Path("a.parquet")).pictures)
+    assert list(found) == [ALL[at].name for at in (0, 2, 3)]
+
+
+def test_of_a_picture_and_a_link_to_it_the_link_is_the_one_to_remove():
+    root = put({"originals/a.png": None})
+    (root / "a.png").symlink_to("originals/a.png")
+    audited(root, "--prompt", "x", status=0)
+    assert Path("prss-audit/duplicates.txt").read_text() == f"{root / 'a.png'}\n"
+
+
+def test_an_audit_that_began_with_fewer_readings_resumes_and_says_so(monkeypatch):
+    root = put({"a.png": None, "a.txt": "x\ny"})
+    with monkeypatch.context() as patched:
+        patched.setattr("prss.io.captions._forms", lambda caption: [caption])
+        audited(root, status=0)
+    assert "fewer readings" in audited(root, status=5)[1]

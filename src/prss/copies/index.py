@@ -61,9 +61,15 @@ class Index:
         parts = batched(self._rows, 8192)
         return torch.cat([torch.stack([x["embeddings"][at] for x, at in part]) for part in parts])
 
+    def marked(self, name: str) -> list[Path]:
+        """The files whose row has a true `name`."""
+        rows = zip(self.paths, self._rows, strict=True)
+        return [path for path, (shard, at) in rows if name in shard and shard[name][at]]
+
     def take(self, rows: Sequence[int]) -> Shard:
         chosen = [self._rows[row] for row in rows]
-        return {name: torch.stack([x[name][at] for x, at in chosen]) for name in chosen[0][0]}
+        names = set.intersection(*(set(shard) for shard, _ in chosen))
+        return {name: torch.stack([x[name][at] for x, at in chosen]) for name in names}
 
     def _store(self, shard: Shard, stamps: list[str]) -> Path:
         path = self._folder / f"{uuid.uuid4().hex}.safetensors"

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..core.errors import InputError
 from ..core.reports import Match
 from ..io.archives import stamp_of
 from ..io.files import digest
-from ..io.images import UnreadableImage, image_files, read_image
+from ..io.images import UnreadableImage, image_files, readings_of
 from ..io.pretrained import cache_folder
 from ..io.progress import batched
 from .aligned import Aligned
@@ -22,6 +23,7 @@ from .descriptors import ALIGNED, SSCD, Descriptor
 from .index import Index, Shard
 
 BATCH = 32
+TWOFOLD = "has_two_readings"
 
 logger = logging.getLogger("prss")
 
@@ -65,13 +67,16 @@ class References:
         source = stamp_of(weights_file) if weights_file.is_file() else descriptor.weights
         parent = Path(index) if index else cache_folder("indexes") / digest(home.absolute())[:16]
         self.causes: dict[Path, str] = {}
-        self._index = Index(
-            parent / f"{descriptor.name}-{digest(source)[:12]}", files, self._describe
-        )
+        folder = parent / f"{descriptor.name}-{digest(source)[:12]}"
+        self._index = Index(folder, files, partial(self._describe, 0))
         if not len(self._index):
             cause = f" The first failure: {self.unreadable[0]}" if self.unreadable else ""
             raise InputError(f"{home} holds no readable image.{cause}")
         self.paths, self.search = self._index.paths, descriptor.search(self._index)
+        # A model may have learned a picture as it is stored, and not as it is shown.
+        stored = Index(folder / "stored", self._index.marked(TWOFOLD), partial(self._describe, -1))
+        self._readings = [(self.paths, self.search)]
+        self._readings += [(stored.paths, descriptor.search(stored))] if len(stored) else []
         self.identity: Any = [descriptor.identity, digest(list(self._index.stamps.values()))]
 
     @property
@@ -83,23 +88,35 @@ class References:
     def embeddings(self) -> Tensor:
         return self._index.embeddings
 
-    def _describe(self, files: list[Path]) -> tuple[list[Path], Shard]:
+    def _describe(self, reading: int, files: list[Path]) -> tuple[list[Path], Shard]:
         read: list[Path] = []
         parts = []
-        for batch in batched(self._prepared(files), BATCH):
-            read += [file for file, _ in batch]
-            parts.append(self.descriptor.describe([pixels for _, pixels in batch]))
+        for batch in batched(self._prepared(reading, files), BATCH):
+            paths, pixels, twofold = zip(*batch, strict=True)
+            read += paths
+            parts.append(self.descriptor.describe(pixels) | {TWOFOLD: torch.tensor(twofold)})
         names = parts[0] if parts else ()
         return read, {name: torch.cat([part[name] for part in parts]) for name in names}
 
-    def _prepared(self, files: list[Path]) -> Iterator[tuple[Path, Tensor]]:
+    def _prepared(self, reading: int, files: list[Path]) -> Iterator[tuple[Path, Tensor, bool]]:
         for file in files:
             try:
-                yield file, self.descriptor.prepare(read_image(file, self.descriptor.enough_pixels))
+                readings = readings_of(file, self.descriptor.enough_pixels)
+                yield file, self.descriptor.prepare(readings[reading]), len(readings) > 1
             except UnreadableImage as error:
                 logger.warning("Skipped %s", error)
                 self.causes[file] = str(error).removeprefix(f"{file}: ")
 
     def nearest(self, images: Sequence[Image]) -> list[Match]:
-        found = self.search.nearest(images) if images else []
-        return [Match(str(self.paths[row]), similarity) for row, similarity in found]
+        found = [
+            [Match(str(paths[row]), similarity) for row, similarity in search.nearest(images)]
+            for paths, search in (self._readings if images else ())
+        ]
+        return [max(own, key=lambda match: match.similarity) for own in zip(*found, strict=True)]
+
+    def compare(self, image: Image, path: Path) -> tuple[Image, tuple[Tensor, Tensor] | None]:
+        """A reference as `image` matches it best, and the parts of each that match, if known."""
+        own = [(search, paths.index(path)) for paths, search in self._readings if path in paths]
+        similarities = [search.nearest([image], [row])[0][1] for search, row in own]
+        search, row = own[best := similarities.index(max(similarities))]
+        return readings_of(path, 512)[best], search.regions(image, row)

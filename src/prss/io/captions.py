@@ -14,7 +14,8 @@ _FILE_NAME = "[filename]"
 # kohya's: a choice of words, and the marks that keep tags in place or together.
 _WILDCARD = re.compile(r"(?<!\{)\{([^{}]*\|[^{}]*)\}")
 _MARKS = re.compile(r"\s*,?\s*(?:\|\|\||;;;)\s*")
-_REPEATS = re.compile(r"\d+_(.+)")
+# kohya captions a picture by its folder, REPEATS_CAPTION. Four digits are a year.
+REPEATS = re.compile(r"\d{1,3}_(.+)")
 MAX_WILDCARD_FORMS = 16
 
 
@@ -31,27 +32,29 @@ def _forms(caption: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Wording:
-    """`prompt` and `defaults` are for pictures with no caption. A template `prompt` is for all."""
+    """`prompt` and `defaults` are for pictures with no caption. A template `prompt` is for all.
+
+    Trainers differ in what they make of a file, and some ignore it. `every_reading` tries them all.
+    """
 
     prompt: str | None = None
     trigger: str | None = None
     defaults: tuple[str, ...] = ()
     prefix: str = ""
     suffix: str = ""
+    every_reading: bool = False
 
     @property
     def is_template(self) -> bool:
         return bool(self.prompt and (_CAPTION.search(self.prompt) or _FILE_NAME in self.prompt))
 
     def prompts(self, picture: Path, captions: list[str]) -> list[str]:
-        """Trainers differ in what they make of a file, so every reading is tried."""
-        forms = [form for caption in captions for form in _forms(caption)]
-        if not forms:
-            # kohya captions a picture by its folder, REPEATS_CAPTION.
-            by_folder = _REPEATS.fullmatch(picture.parent.name)
-            forms = list(self.defaults) or ([by_folder[1]] if by_folder else [])
+        forms = [form for x in captions for form in _forms(x)] if self.every_reading else captions
+        if not forms or self.every_reading:
+            by_folder = REPEATS.fullmatch(picture.parent.name)
+            forms = [*forms, *(self.defaults or ([by_folder[1]] if by_folder else []))]
             if self.prompt is not None and not self.is_template:
-                forms.append(self.prompt)
+                forms += [self.prompt] if self.prompt or not forms else []
             elif self.trigger and not forms and not self.prompt:
                 forms.append(self.trigger)
         if self.prompt and self.is_template:

@@ -2,22 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..core.errors import InputError
 from . import archives
-from .captions import Wording
+from .captions import REPEATS, Wording
 from .images import image_files
-from .inventory import Inventory, Skipped, take_inventory
-from .listings import Finder, Row, captions_in, read_listing, records_of
+from .inventory import CAPTIONS, TABLES, Inventory, Skipped, take_inventory
+from .listings import METADATA, Finder, Row, captions_in, read_listing, records_of
 from .prompts import PROMPT_COLUMNS, check_cell
 from .tables import NotATable, column_key
 from .trainers import Subset, locate, read_subsets
 
-_METADATA = re.compile(r"metadata\.(jsonl|csv|tsv|parquet)", re.I)
-_NOTES = re.compile(r"readme|licen[sc]e|notice|notes|credits|requirements|sample.?prompts", re.I)
+_NOTES = re.compile(r"readme|licen[sc]e|notice|notes|credits|requirements|sample.?prompt", re.I)
 # ai-toolkit's caption for a folder's pictures that have none.
 _DEFAULT_CAPTION = "default.txt"
 
@@ -33,13 +33,17 @@ class Item:
 
 @dataclass
 class Dataset:
-    """`sources` are the files that captions came from. `unknown_labels` says where one is."""
+    """`sources` are the files that captions came from. `unknown_labels` says where one is.
+
+    `guessed` has the folders and files that were taken for captions on little evidence.
+    """
 
     items: list[Item] = field(default_factory=list)
     uncaptioned: list[Path] = field(default_factory=list)
     sources: list[Path] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     unknown_labels: list[str] = field(default_factory=list)
+    guessed: list[Path] = field(default_factory=list)
 
     @property
     def pictures(self) -> list[Path]:
@@ -68,14 +72,15 @@ class _Reader:
     found: Dataset = field(default_factory=Dataset)
     captions: dict[Path, list[str]] = field(default_factory=lambda: defaultdict(list))
     kinds: dict[Path, str] = field(default_factory=dict)
-    wordings: dict[Path, Wording] = field(default_factory=dict)
+    wordings: dict[Path, list[Wording]] = field(default_factory=dict)
 
     def skip(self, path: Path, reason: str, unread: bool = False) -> None:
         self.found.skipped.append(Skipped(path, reason, unread))
 
-    def add_rows(self, table: Path, rows: Iterable[Row]) -> set[Path]:
+    def add_rows(self, table: Path, rows: list[Row]) -> set[Path]:
         """Returns the masks that they name."""
-        self.found.sources.append(table)
+        if not self._may_hide_captions(table, rows):
+            self.found.sources.append(table)
         masks: set[Path] = set()
         for row in rows:
             masks.update(row.masks)
@@ -88,14 +93,23 @@ class _Reader:
                 self.found.items += [Item(text, "ordinary") for text in row.captions]
         return masks
 
+    def _may_hide_captions(self, table: Path, rows: list[Row]) -> bool:
+        column = next((row.wordy for row in rows if row.found and row.wordy), None)
+        if is_open := bool(column) and not any(row.captions for row in rows):
+            self.skip(table, f"if its column {column} has the captions, give --column", True)
+        return is_open
+
+    def _rows(self, table: Path, folder: Path, finder: Finder, needs_captions: bool) -> list[Row]:
+        every = self.wording.every_reading
+        return list(read_listing(table, folder, finder, self.column, needs_captions, every))
+
     def read_table(self, table: Path, folder: Path | None) -> None:
         """The table is the set. Other pictures in its folder have no caption."""
         holds_them = folder is None and table.suffix.lower() in archives.COLUMNAR
         beside = table.parent / "gt_images"
         folder = folder or (beside if beside.is_dir() else table.parent)
         listed = [x for x in image_files(folder) if set(self.ignored).isdisjoint(x.parents)]
-        needs_captions = self.wording.prompt is None
-        rows = list(read_listing(table, folder, Finder(listed), self.column, needs_captions))
+        rows = self._rows(table, folder, Finder(listed), self.wording.prompt is None)
         masks = self.add_rows(table, rows)
         if not (holds_them and all(table in path.parents for x in rows for path in x.pictures)):
             self.add_pictures(listed, masks)
@@ -115,7 +129,7 @@ class _Reader:
             for name in (_own_name(picture), str(picture).casefold()):
                 owners[name].append(picture)
         loose = [path for path in files.tables + files.others if _own_name(path) not in owners]
-        settings = [path for path in loose if configurations and self._apply(path, folder)]
+        settings = {x: subsets for x in loose if configurations and (subsets := read_subsets(x))}
 
         masks: set[Path] = set()
         finder = Finder(files.pictures)
@@ -125,16 +139,41 @@ class _Reader:
         self._read_sidecars(files, owners, set(loose))
         for path in sorted(set(files.others).intersection(loose) - set(settings)):
             self.skip(path, "no picture or caption")
+        archived = {above for picture in files.pictures if settings for above in picture.parents}
+        for config, subsets in settings.items():
+            self.read_configuration(config, subsets, folder.resolve(), archived)
 
-    def _apply(self, config: Path, root: Path) -> bool:
-        """A trainer's configuration among the pictures says how they were captioned."""
-        if not (subsets := read_subsets(config)):
-            return False
-        self.found.sources.append(config)
-        for subset in subsets:
-            if folder := locate(subset.folder, config) or (root if len(subsets) == 1 else None):
-                self.wordings[folder] = self.wording_for(subset, config)
-        return True
+    def read_configuration(
+        self,
+        config: Path,
+        subsets: list[Subset],
+        root: Path | None = None,
+        archived: Collection[Path] = (),
+    ) -> None:
+        """What lies below `root` is read already, and is only told how it was captioned."""
+        named: dict[Path, str] = {}
+        absent, alone = [], root if len({x.folder for x in subsets}) == 1 else None
+        for subset in dict.fromkeys(subsets):
+            folder = locate(subset.folder, config, archived) or alone
+            # Two paths from another machine may end alike, and only one be here.
+            if folder is None or Path(named.setdefault(folder, subset.folder)) != Path(
+                subset.folder
+            ):
+                absent.append(subset.folder)
+                continue
+            is_read = folder in self.wordings or (root and folder.is_relative_to(root))
+            self.wordings.setdefault(folder, []).append(self.wording_for(subset, config))
+            table = locate(subset.table, config) if subset.table else None
+            if subset.table and not (root and (not table or table.is_relative_to(root))):
+                self.read_table(_located(subset.table, config), folder)
+            elif not is_read:
+                self.read_folder(folder, configurations=False)
+        if absent and not root:
+            raise InputError(f"{config} names {absent[0]}, which isn't on this machine.")
+        if absent:
+            self.skip(config, f"it names {absent[0]}, which isn't on this machine", True)
+        else:
+            self.found.sources.append(config)
 
     def wording_for(self, subset: Subset, config: Path) -> Wording:
         defaults = [subset.caption] if subset.caption else []
@@ -149,13 +188,16 @@ class _Reader:
         )
 
     def _try_table(self, table: Path, finder: Finder) -> set[Path]:
-        official = bool(_METADATA.fullmatch(table.name))
+        official = bool(METADATA.fullmatch(table.name))
         needs_captions = not official or self.wording.prompt is None
         try:
-            rows = list(read_listing(table, table.parent, finder, self.column, needs_captions))
+            rows = self._rows(table, table.parent, finder, needs_captions)
         except NotATable:
             if official:
                 raise
+            with suppress(InputError):
+                if self._may_hide_captions(table, self._rows(table, table.parent, finder, False)):
+                    return set()
             self.skip(table, "a table or settings with no captions")
             return set()
         if official or any(row.found for row in rows):
@@ -164,7 +206,7 @@ class _Reader:
         return set()
 
     def _skip_orphan(self, path: Path) -> None:
-        if _NOTES.search(path.stem):
+        if _NOTES.search(path.stem) or (path.parent.name, path.stem) == ("sample", "prompt"):
             self.skip(path, "notes")
         else:
             self.skip(path, "captions with no picture: restore it, or remove this file", True)
@@ -180,6 +222,8 @@ class _Reader:
             try:
                 if captions := self._sidecar(path):
                     self._attach(path, captions, pictures)
+                    if path.suffix.lower() not in CAPTIONS + TABLES:
+                        self.found.guessed.append(path)
             except InputError:
                 if path not in others:
                     raise
@@ -208,7 +252,10 @@ class _Reader:
             records = [x for _, x in records_of(path, wanted) if isinstance(x, dict)]
         except NotATable:
             records = []
-        rows = ({column_key(name): value for name, value in x.items()} for x in records)
+        # ComfyUI's `prompt` is a graph.
+        rows = (
+            {column_key(k): v for k, v in x.items() if not isinstance(v, dict)} for x in records
+        )
         if not (captions := [x for row in rows for x in captions_in(row, wanted, str(path))]):
             self.skip(path, "a picture's details, with no caption")
         return captions
@@ -223,9 +270,13 @@ class _Reader:
         images: dict[str, dict[Path, None]] = defaultdict(dict)
         kinds: dict[str, str] = {}
         for picture, captions in self.captions.items():
-            own = (self.wordings[folder] for folder in picture.parents if folder in self.wordings)
-            if not (prompts := next(own, self.wording).prompts(picture, captions)):
+            above = (*picture.parents, *picture.resolve().parents) if self.wordings else ()
+            own = (self.wordings[folder] for folder in above if folder in self.wordings)
+            wordings = next(own, [self.wording])
+            if not (prompts := [x for each in wordings for x in each.prompts(picture, captions)]):
                 self.found.uncaptioned.append(picture)
+            elif not captions and wordings == [self.wording] and REPEATS.match(picture.parent.name):
+                self.found.guessed.append(picture.parent)
             for prompt in prompts:
                 kinds.setdefault(prompt, self.kinds.get(picture, "memorized"))
                 images[prompt][picture] = None
@@ -256,19 +307,14 @@ def read_dataset(
         if given and not given.exists():
             raise InputError(f"There is no file or folder {given}.")
     if (path / "gt_images").is_dir() and len(lists := [*path.glob("*.jsonl")]) == 1:
-        path = path if _METADATA.fullmatch(lists[0].name) else lists[0]
+        path = path if METADATA.fullmatch(lists[0].name) else lists[0]
     reader = _Reader(column, wording or Wording(), ignored)
     if subsets := read_subsets(path):
-        reader.found.sources.append(path)
-        for subset in dict.fromkeys(subsets):
-            folder = _located(subset.folder, path)
-            reader.wordings[folder] = reader.wording_for(subset, path)
-            if subset.table:
-                reader.read_table(_located(subset.table, path), folder)
-            else:
-                reader.read_folder(folder, configurations=False)
+        reader.read_configuration(path, subsets)
     elif path.is_dir() or archives.is_bundle(path):
         reader.read_folder(path)
+        if images and reader.wording.every_reading and not images.is_relative_to(path):
+            reader.read_folder(images)
     else:
         reader.read_table(path, images)
     if not (dataset := reader.finished()).items:

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..core.errors import InputError, first_line
 from .archives import source_of
+from .captions import REPEATS
 from .files import replacing
 
 # Pillow knows these suffixes, but people keep other things under them.
@@ -21,6 +22,7 @@ _BY_PLUGIN = {".jxl", ".heic", ".heif", ".hif"}
 # Pictures all the same, so that one of them is named as unread, and not passed over.
 _UNDECODED = {".svg", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"}
 _UNDECODED |= {".mp4", ".mov", ".webm", ".mkv", ".avi"}
+_PHOTO_FORMATS = {"JPEG", "MPO", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "JXL", "TIFF"}
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
@@ -41,16 +43,20 @@ def image_suffixes() -> frozenset[str]:
     return frozenset((known - _NO_PICTURES) | _BY_PLUGIN | _UNDECODED | {".mpo"})
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Unlike `exif_transpose`, this doesn't write the other tags back, which may be broken."""
-    turn = None
+def _turn(image: Image.Image) -> str | None:
+    """`exif_transpose` would write the other tags back, which may be broken."""
     with suppress(Exception):
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image.transpose(Image.Transpose[turn]) if turn else image.copy()
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def read_image(path: Path, enough: int | None = None) -> Image.Image:
     """A JPEG is decoded smaller, and so faster, where that leaves `enough` pixels a side."""
+    return readings_of(path, enough)[0]
+
+
+def readings_of(path: Path, enough: int | None = None) -> list[Image.Image]:
+    """As a viewer shows it and, if that differs, as kohya trains on it: unturned and opaque."""
     image_suffixes()
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(source_of(path)) as file:
@@ -58,17 +64,20 @@ def read_image(path: Path, enough: int | None = None) -> Image.Image:
                 file.draft(None, (enough, enough))
             # Some formats are turned as they load.
             file.load()
-            image = _upright(file)
+            image, turn = file.copy(), _turn(file)
         if image.mode.startswith("I"):
             # Converting 16-bit grey would clip it, and not scale it.
             image = image.convert("I").point(lambda value: value / 257).convert("L")
         elif image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
             image = image.point(lambda value: value * 255).convert("L")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        return image.convert("RGB")
+        layered = image.convert("RGBA") if image.has_transparency_data else None
+        stored = shown = (layered or image).convert("RGB")
+        if layered and layered.getchannel("A").histogram()[255] < image.width * image.height:
+            white = Image.new("RGBA", image.size, "white")
+            shown = Image.alpha_composite(white, layered).convert("RGB")
+        if turn:
+            shown = shown.transpose(Image.Transpose[turn])
+        return [shown] if shown is stored else [shown, stored]
     except Exception as error:  # Each decoder has errors of its own.
         cause = getattr(error, "strerror", None) or first_line(error)
         if isinstance(error, UnidentifiedImageError):
@@ -83,17 +92,7 @@ def is_image(path: Path) -> bool:
     image_suffixes()
     try:
         with Image.open(source_of(path)) as file:
-            return file.format in (
-                "JPEG",
-                "MPO",
-                "PNG",
-                "WEBP",
-                "GIF",
-                "AVIF",
-                "HEIF",
-                "JXL",
-                "TIFF",
-            )
+            return file.format in _PHOTO_FORMATS
     except Exception:
         return False
 
@@ -105,7 +104,9 @@ def walk(folder: Path, on_error: Callable[[OSError], None] | None = None) -> Ite
     """
     entered = set()
     for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
-        if (real := os.path.realpath(parent)) in entered:
+        # kohya captions a folder by its name, so a link under another name is another subset.
+        name = Path(parent).name
+        if (real := (os.path.realpath(parent), name if REPEATS.match(name) else "")) in entered:
             folders.clear()
             continue
         entered.add(real)

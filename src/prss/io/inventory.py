@@ -1,22 +1,26 @@
 """Every file of a training folder, sorted into pictures, captions, tables and the rest."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from PIL import ImageStat
+
 from ..core.errors import InputError, first_line
 from . import archives
-from .images import image_suffixes, is_image, walk
+from .captions import REPEATS
+from .images import UnreadableImage, image_suffixes, is_image, read_image, walk
 
 CAPTIONS = (".txt", ".caption", ".captions", ".cap", ".text", ".tags", ".tag", ".prompt")
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", *archives.COLUMNAR)
 _CACHES = {".npz", ".npy", ".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".db", ".ini"}
-_CACHES |= {".cls", ".xmp", ".aae", ".xml"}
+_CACHES |= {".cls", ".xmp", ".aae", ".xml", ".md5", ".sha1", ".sha256", ".bak"}
 _UNOPENED = {".7z", ".rar", ".gz", ".bz2", ".xz", ".zst", ".tfrecord", ".tfrecords", ".lmdb"}
 _UNOPENED |= {".mdb", ".mds", ".h5", ".hdf5", ".xlsx", ".xls", ".ods"}
 _HELD_OUT = {"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"}
+_TRAINING = {"train", "training"}
+_FILLERS = {"set", "data", "images"}
 _MASK_FOLDER = re.compile(r"_?(masks?|controls?|conditioning|cond)([-_ ]?(images?|data))?", re.I)
 _MASK_SUFFIX = re.compile(r"[-_. ](mask|masklabel|condlabel)$", re.I)
 
@@ -41,24 +45,24 @@ class Inventory:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", name.lower()))
+def _split_of(path: Path) -> tuple[bool, object] | None:
+    """Whether it is named as held out or as for training, and what its siblings would share."""
+    words = [x for x in re.findall("[a-z]+", path.name.lower()) if x not in _FILLERS]
+    splits = set(words) & (_HELD_OUT | _TRAINING)
+    # kohya trains on every REPEATS_NAME.
+    if len(splits) != 1 or REPEATS.match(path.name):
+        return None
+    return splits <= _HELD_OUT, (path.parent, *(x for x in words if x not in splits))
 
 
 def _held_out(root: Path, files: list[Path]) -> set[Path]:
-    """Folders, tables and shards that are named as a test split, beside a training one."""
+    """Folders, tables and shards whose names differ from a training one's by the split alone."""
     shards = [x for x in files if x.suffix.lower() in TABLES or archives.is_bundle(x)]
     folders = {parent for path in {x.parent for x in files} for parent in (path, *path.parents)}
     entries = [*(x for x in folders if root in x.parents), *shards]
-    training = {x.parent for x in entries if _words(x.name) & {"train", "training"}}
-
-    def is_split(path: Path) -> bool:
-        # A folder such as "crash test dummies" is none.
-        words = _words(path.name)
-        named = words <= _HELD_OUT | {"set", "data", "images"} or path not in folders
-        return named and bool(words & _HELD_OUT) and not words & {"train", "training"}
-
-    return {path for path in entries if path.parent in training and is_split(path)}
+    splits = {path: split for path in entries if (split := _split_of(path))}
+    named = set(splits.values())
+    return {path for path, (held, rest) in splits.items() if held and (False, rest) in named}
 
 
 def _unpacked(path: Path) -> Iterator[Path]:
@@ -102,6 +106,8 @@ def take_inventory(root: Path, ignored: Collection[Path] = ()) -> Inventory:
             skip(path, "a link to nothing", True)
         elif suffix in CAPTIONS:
             found.captions.append(path)
+        elif suffix in archives.COLUMNAR and not path.exists():
+            skip(path, "a table inside an archive: unpack it", True)
         elif suffix in TABLES:
             found.tables.append(path)
         elif suffix in _CACHES:
@@ -114,23 +120,31 @@ def take_inventory(root: Path, ignored: Collection[Path] = ()) -> Inventory:
     return found
 
 
+def _is_grey(path: Path) -> bool:
+    try:
+        return ImageStat.Stat(read_image(path, 64).convert("HSV")).mean[1] < 8
+    except UnreadableImage:
+        return False
+
+
 def _set_masks_aside(found: Inventory) -> None:
     """Only what is named as a mask and has a picture to go with, since masks may be the subject."""
-    by_stem: dict[str, list[Path]] = defaultdict(list)
-    for path in found.pictures:
-        by_stem[path.stem].append(path)
     captioned = {path.with_suffix("") for path in found.captions}
+    owners = [path for path in found.pictures if not _MASK_FOLDER.fullmatch(path.parent.name)]
+    stems, owned = {x.stem for x in found.pictures}, {x.stem for x in owners}
+    with_captions = {x.stem for x in owners if x.with_suffix("") in captioned}
 
     def is_mask(path: Path) -> bool:
         if path.with_suffix("") in captioned:
             return False
-        if _MASK_SUFFIX.search(path.stem) and _MASK_SUFFIX.sub("", path.stem) in by_stem:
+        if _MASK_SUFFIX.search(path.stem) and _MASK_SUFFIX.sub("", path.stem) in stems:
             return True
         # ai-toolkit names its control images NAME.KIND.jpg.
-        owners = (*by_stem[path.stem], *by_stem.get(Path(path.stem).stem, ()))
-        return bool(_MASK_FOLDER.fullmatch(path.parent.name)) and any(
-            not _MASK_FOLDER.fullmatch(owner.parent.name) for owner in owners
-        )
+        names = {path.stem, Path(path.stem).stem}
+        if not (_MASK_FOLDER.fullmatch(path.parent.name) and names & owned):
+            return False
+        is_control = "mask" not in path.parent.name.lower()
+        return is_control or bool(names & with_captions) or _is_grey(path)
 
     masks = dict.fromkeys(filter(is_mask, found.pictures))
     found.skipped += [Skipped(path, "a mask or control image") for path in masks]

@@ -59,7 +59,10 @@ def _rows_of(document: dict[str, Any], wanted: Collection[str]) -> Any:
         return lists[0]
     if document and all(isinstance(value, dict) for value in document.values()):
         return [{"file_name": key} | value for key, value in document.items()]
-    if document and all("." in key for key in document):
+    cells = (
+        x for value in document.values() for x in (value if isinstance(value, list) else [value])
+    )
+    if document and all("." in key for key in document) and any(isinstance(x, str) for x in cells):
         return [{"file_name": key, "caption": value} for key, value in document.items()]
     return document
 
@@ -67,7 +70,7 @@ def _rows_of(document: dict[str, Any], wanted: Collection[str]) -> Any:
 def _json(file: TextIO, wanted: Collection[str]) -> Iterator[Record]:
     if len(text := file.read(MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
         raise ValueError("a JSON file is read whole, so 512 MB is its limit; use JSONL")
-    document = json.loads(text)
+    document = json.loads(text) if text.strip() else None
     if isinstance(document, dict):
         document = _rows_of(document, wanted)
     if not isinstance(document, list):

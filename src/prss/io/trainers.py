@@ -1,8 +1,10 @@
 """What trainers record of a training set: in their configuration files, and in a LoRA's."""
 
 import json
+import re
 import tomllib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,12 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from ..core.errors import InputError, first_line
+from .archives import DAMAGED, source_of
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 MAX_BYTES = 2**20
-MAX_TRIGGERS = 8
+# Every trainer's configuration has one of these, so other files need not even parse.
+_KEYS = re.compile(rb'datasets|"path"')
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ def _ai_toolkit(config: dict[str, Any]) -> Iterator[Subset]:
         for dataset in process.get("datasets", ()):
             path = dataset.get("dataset_path") or dataset["folder_path"]
             word = dataset.get("trigger_word") or process.get("trigger_word")
-            folder, table = (".", path) if path.endswith(".json") else (path, None)
+            table = path if path.endswith(".json") else None
+            folder = re.sub(r"[^/\\]*$", "", path) if table else path
             trigger = None if dataset.get("is_reg") else word
             yield Subset(folder, table, dataset.get("default_caption"), trigger=trigger)
 
@@ -80,12 +85,17 @@ def _subsets(config: Any) -> list[Subset]:
 def read_subsets(path: Path) -> list[Subset]:
     """None at all, if the file is no configuration of kohya, ai-toolkit or OneTrainer."""
     suffix = path.suffix.lower()
-    if suffix not in SUFFIXES or not path.is_file() or path.stat().st_size > MAX_BYTES:
+    if suffix not in SUFFIXES or path.is_dir():
         return []
-    parse: Any = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)
     try:
-        config = parse(path.read_text("utf-8-sig"))
-    except (ValueError, yaml.YAMLError) as error:
+        source = source_of(path)
+        with source.open("rb") if isinstance(source, Path) else source as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES or not _KEYS.search(content):
+            return []
+        parse: Any = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)
+        config = parse(content.decode("utf-8-sig"))
+    except (*DAMAGED, yaml.YAMLError) as error:
         # A JSON file may still be a table, whose reader says what is wrong with it.
         if suffix == ".json":
             return []
@@ -96,28 +106,35 @@ def read_subsets(path: Path) -> list[Subset]:
         raise InputError(f"Can't find the training set in {path}: {error!r}") from error
 
 
-def locate(named: str, config: Path) -> Path | None:
+def locate(named: str, config: Path, archived: Collection[Path] = ()) -> Path | None:
     """A path from a configuration, which may have been written on another machine."""
     parts = Path(named.replace("\\", "/")).expanduser().parts
     beside = (config.parent.joinpath(*parts[at:]) for at in range(max(len(parts), 1)))
     own = [config.parent] if parts and parts[-1] == config.parent.name else []
-    return next((path.resolve() for path in (*beside, Path(*parts), *own) if path.exists()), None)
+    places = (*beside, Path(*parts), *own)
+    return next((x.resolve() for x in places if x in archived or x.exists()), None)
 
 
-def recorded_triggers(lora: Path) -> list[str]:
-    """ModelSpec's trigger phrases, or the commonest tag of each folder that the trainer counted."""
+def recorded_words(lora: Path) -> tuple[list[str], list[str]]:
+    """Its trigger words, and the tags of its training captions, the commonest first.
+
+    The triggers are ModelSpec's phrases, or else each training folder's commonest tag.
+    """
     if lora.suffix.lower() != ".safetensors" or not lora.is_file():
-        return []
+        return [], []
     try:
         with safe_open(lora, "pt") as file:
             recorded = file.metadata() or {}
-        if not (words := recorded.get("modelspec.trigger_phrase", "")).strip():
-            folders = json.loads(recorded.get("ss_tag_frequency", "{}")).values()
-            triggers = [max(tags, key=tags.get) for tags in folders if tags]
-        else:
-            triggers = words.split(";")
+        folders = [Counter(x) for x in json.loads(recorded.get("ss_tag_frequency", "{}")).values()]
+        commonest = [tag for tags in folders for tag, _ in tags.most_common(1)]
+        tags = [tag for tag, _ in sum(folders, Counter[str]()).most_common()]
     except (SafetensorError, ValueError, TypeError, AttributeError) as error:
         raise InputError(
-            f"Can't read the trigger words in {lora}: {first_line(error)}. Give --trigger."
+            f"Can't read the trigger words in {lora}: {first_line(error)}. Give --prompt."
         ) from error
-    return list(filter(None, map(str.strip, triggers)))[:MAX_TRIGGERS]
+    phrases = _filled(recorded.get("modelspec.trigger_phrase", "").split(";"))
+    return phrases or _filled(commonest), _filled(tags)
+
+
+def _filled(texts: list[str]) -> list[str]:
+    return list(filter(None, map(str.strip, texts)))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from os.path import realpath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,6 +18,8 @@ from ..core.errors import InputError
 from ..guard import Guard
 from ..io.captions import Wording
 from ..io.datasets import Dataset, read_dataset
+from ..io.files import digest
+from ..io.inventory import Skipped
 from ..io.jobs import Job, is_first_process
 from ..io.prompts import check_prompt, read_prompts
 from ..io.thresholds import Thresholds
@@ -24,7 +27,7 @@ from .auditing.conclusions import account, conclude
 from .auditing.looks import Looks
 from .auditing.report import write_report
 from .auditing.result import AuditResult
-from .auditing.settings import Setting, settings_from, under_each
+from .auditing.settings import Setting, passed_over, settings_from, under_each
 from .auditing.suspected import audit_without_a_set, prompts_for
 from .auditing.trials import Findings, Trials
 from .calibrate import calibrate as calibrate_on
@@ -54,6 +57,21 @@ def _looks(model: Model, known: References, compared: bool) -> Looks | None:
     return Looks(embed, known.paths) if ours or compared else None
 
 
+def _read(
+    job: Job, path: Path, images: Path | None, column: str | None, wording: Wording
+) -> Dataset:
+    # An audit's own pictures are no training images, even where its folder lies among them.
+    audits = {job.folder.resolve(), *(file.parent for file in path.glob("*/audit.json"))}
+    training = read_dataset(path, images, column, replace(wording, every_reading=True), audits)
+    begun_with = job.settings().get("captions_digest") if job.has_begun("generating") else None
+    if begun_with not in (None, digest([item.prompt for item in training.items])):
+        plain = read_dataset(path, images, column, wording, audits)
+        if begun_with == digest([item.prompt for item in plain.items]):
+            reason = "this audit began with fewer readings of its captions than are tried now"
+            return replace(plain, skipped=[*plain.skipped, Skipped(path, reason, True)])
+    return training
+
+
 def _duplicates(job: Job, known: References) -> list[list[str]]:
     def search(_: list[None]) -> list[dict[str, Any]]:
         return [{"firsts": duplicate_groups(known.search, known.descriptor.duplicate_threshold)}]
@@ -62,7 +80,11 @@ def _duplicates(job: Job, known: References) -> list[list[str]]:
     firsts = job.stage("comparing", [None], search, 1)[0]["firsts"]
     for path, first in zip(known.paths, firsts, strict=True):
         groups[first].append(str(path))
-    return sorted((group for group in groups.values() if len(group) > 1), key=len, reverse=True)
+    # The first is the one to keep, so it must not be a link to another.
+    repeated = (
+        sorted(x, key=lambda path: realpath(path) != path) for x in groups.values() if x[1:]
+    )
+    return sorted(repeated, key=len, reverse=True)
 
 
 @dataclass
@@ -187,12 +209,12 @@ def audit(
     with ExitStack() as stack:
         job = Job(Path(out or stack.enter_context(TemporaryDirectory())), "audit")
         job.check_folder()
-        earlier, path = job.settings(), Path(dataset).resolve()
+        earlier, path = job.settings(), Path(dataset)
+        # The hub's cache links a table to a file that has no suffix.
+        path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
         wording = Wording(next(iter(prompts), None), trigger) if model.takes_prompt else Wording("")
-        # An audit's own pictures are no training images, even where its folder lies among them.
-        audits = {job.folder.resolve(), *(file.parent for file in path.glob("*/audit.json"))}
-        training = read_dataset(
-            path, Path(references).resolve() if references else None, column, wording, audits
+        training = _read(
+            job, path, Path(references).resolve() if references else None, column, wording
         )
         if copies == type(copies)() and "images_digest" in earlier:
             copies.descriptor = earlier["images_digest"][0]["name"]
@@ -221,6 +243,7 @@ def audit(
             found = [findings]
 
         files, problems = account(training, known, found)
+        problems += passed_over(loras)
         page = job.folder / "report.html" if out else None
         result = conclude(settings, found, training, duplicates, files, problems, page)
         if out and is_first_process():

@@ -17,6 +17,7 @@ from ..core.conditions import Conditions
 from ..core.errors import InputError, ThresholdsError, first_line
 from ..core.host import Request
 from ..hosts.diffusers.host import DiffusersHost
+from ..hosts.diffusers.identity import lora_samples
 from ..hosts.diffusers.loading import (
     CHECKPOINTS,
     check_names,
@@ -247,6 +248,7 @@ class Model:
         others = {k: v for k, v in self.arguments.items() if k not in _RECORDED}
         return {
             "weights_digest": digest(self.conditions.fingerprint),
+            "loras_digest": digest(lora_samples(self.pipe)),
             "arguments_digest": content_digest(others),
         }
 

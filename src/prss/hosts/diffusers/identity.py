@@ -49,10 +49,10 @@ def _spread(flat: Tensor) -> Tensor:
     return flat[:: (len(flat) // VALUES - 1) | 1][:VALUES]
 
 
-def _samples(model: nn.Module) -> dict[str, list[float]]:
+def _samples(model: nn.Module, of_loras: bool = False) -> dict[str, list[float]]:
     picked: dict[str, Tensor] = {}
     for path, layer in unwrapped(model).named_modules():
-        for name, parameter in layer._parameters.items() if "lora_" not in path else ():
+        for name, parameter in layer._parameters.items() if ("lora_" in path) == of_loras else ():
             if parameter is None or (weight := _readable(layer, name)) is None:
                 continue
             key = _WRAPPING.sub("", f"{path}.{name}")
@@ -71,6 +71,11 @@ def _samples(model: nn.Module) -> dict[str, list[float]]:
 
 def fingerprint(parts: Mapping[str, nn.Module]) -> str:
     return pack({name: _samples(model) for name, model in parts.items()})
+
+
+def lora_samples(pipe: Any) -> list[dict[str, list[float]]]:
+    """From every layer of its LoRAs, where a `Lora` has the first alone."""
+    return [_samples(x, True) for x in vars(pipe).values() if isinstance(x, nn.Module)]
 
 
 def _lora_layers(pipe: Any) -> Iterator[tuple[str, Any]]:

@@ -43,7 +43,7 @@ def fine_tune(
     checkpoints: dict[int, Path],
     rank: int = 8,
     seed: int = 0,
-    trigger: str = "",
+    metadata: dict[str, str] | None = None,
 ) -> None:
     """`checkpoints` says where to save after which step."""
     torch.manual_seed(seed)
@@ -66,7 +66,7 @@ def fine_tune(
             state = get_peft_model_state_dict(pipe.unet)
             weights = {f"unet.{name}": x.half().contiguous() for name, x in state.items()}
             path.parent.mkdir(parents=True, exist_ok=True)
-            save_file(weights, path, {"modelspec.trigger_phrase": trigger})
+            save_file(weights, path, metadata)
 
 
 def train(fashion_mnist: Path = FASHION_MNIST, out: Path = LORA, seed: int = 1) -> None:
@@ -76,7 +76,13 @@ def train(fashion_mnist: Path = FASHION_MNIST, out: Path = LORA, seed: int = 1) 
         as_picture(image).save(folder / f"bag-{number}.png")
         (folder / f"bag-{number}.txt").write_text(f"{caption}\n", "utf-8")
     saved = {step: out / f"checkpoints/bag-{step}.safetensors" for step in (100, 300, 600)}
-    fine_tune(images, [caption] * len(images), saved, seed=seed, trigger=TRIGGER)
+    fine_tune(
+        images,
+        [caption] * len(images),
+        saved,
+        seed=seed,
+        metadata={"modelspec.trigger_phrase": TRIGGER},
+    )
 
 
 if __name__ == "__main__":

@@ -48,7 +48,8 @@ def verdict(
         if not complete:
             return "The audit is incomplete, so it can't say that nothing is copied."
         if len(outcomes) == 1:
-            return f"The audit found {_backing(outcomes[0])}."
+            at = "" if (scale := outcomes[0].scale) == 1 else f", at strength {scale:g},"
+            return f"The audit{at} found {_backing(outcomes[0])}."
         return f"No copy was found in {count(images, 'image')}, at {len(outcomes)} settings."
     pictures = f"{copied:,} of your training pictures came back"
     if len(outcomes) == 1:
@@ -66,8 +67,16 @@ def next_steps(
     recommended: Outcome | None,
     problems: Sequence[str],
     extra_files: int,
+    guessed: Sequence[Path],
 ) -> list[str]:
-    steps = [f"{problem} Then audit again." for problem in problems]
+    steps = [f"{problem} Then audit again, with a new --out." for problem in problems]
+    if guessed:
+        steps.append(
+            f"Captions were guessed from {guessed[0].name}. If you trained with another prompt, "
+            "this audit never tried it: give it with --prompt, and a new --out."
+        )
+    if max(abs(outcome.scale) for outcome in outcomes) < 1:
+        steps.append("Most people will use strength 1, which copies more. Add it to --lora-scale.")
     if len(outcomes) > 1 and recommended:
         steps.append(f"Use {recommended.name}: {_backing(recommended)}.")
         if copying := [x.scale for x in outcomes if x.order == recommended.order and x.copies]:
@@ -97,10 +106,11 @@ def next_steps(
         )
     backing = recommended or outcomes[0]
     if not problems and not backing.copies and backing.images < FEW_IMAGES:
-        steps.append("That is few images. Raise --images for a firmer answer.")
+        steps.append("That is few images. For a firmer answer, raise --images, with a new --out.")
     if untried := backing.rest.captions - backing.rest.images if backing.suspicious.captions else 0:
         steps.append(
-            f"{count(untried, 'caption')} were ranked but not drawn. Raise --sample to try more."
+            f"{count(untried, 'caption')} were ranked but not drawn. To try more, raise --sample, "
+            "with a new --out."
         )
     if not copied and not problems:
         steps.append(
@@ -132,7 +142,7 @@ def without_a_set(
 ) -> tuple[str, list[str]]:
     """The verdict and the steps. Only a picture that is copied often shows, so none is cleared."""
     images = count(sum(x.images for x in outcomes), "image")
-    steps = [f"{problem} Then audit again." for problem in problems]
+    steps = [f"{problem} Then audit again, with a new --out." for problem in problems]
     if suspects:
         verdict = (
             f"Suspected copying: {count(suspects, 'picture')} kept coming back, in "
@@ -150,5 +160,7 @@ def without_a_set(
             f"No picture kept coming back in {images}. That is no all-clear: without the training "
             "set, a picture that is copied now and then goes unseen."
         )
-        steps.append("Raise --images, and give --prompt each prompt that the maker suggests.")
+        steps.append(
+            "With a new --out, raise --images, and try each prompt that the maker suggests."
+        )
     return verdict, [*steps, "If you can get the training set, audit against it."]

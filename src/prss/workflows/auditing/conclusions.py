@@ -99,6 +99,8 @@ def conclude(
         files,
         problems,
         advice.verdict(outcomes, len(copies), recommended, not problems),
-        advice.next_steps(outcomes, len(copies), recommended, problems, extra_files),
+        advice.next_steps(
+            outcomes, len(copies), recommended, problems, extra_files, dataset.guessed
+        ),
         report,
     )

@@ -132,11 +132,11 @@ def write_report(
     with replacing(folder / "duplicates.txt") as scratch:
         extras = (f"{path}\n" for group in result.duplicates for path in group[1:])
         scratch.write_text("".join(extras), "utf-8", "surrogateescape")
-    rows = {str(path): row for row, path in enumerate(references.paths)}
 
     def pair(line: dict[str, Any]) -> tuple[str, str]:
-        made, source = read_image(folder / line["file"]), read_image(Path(line["source"]), 512)
-        ours, theirs = references.search.regions(made, rows[line["source"]]) or (None, None)
+        made = read_image(folder / line["file"])
+        source, regions = references.compare(made, Path(line["source"]))
+        ours, theirs = regions or (None, None)
         return _marked(source, theirs), _marked(made, ours)
 
     chart = _chart(result.settings, result.recommended) if len(result.settings) > 1 else None

@@ -15,8 +15,13 @@ from ...io.files import digest
 from ...io.jobs import Job
 from ...io.progress import console
 from ..model import Model
+from .advice import count
 
 MAX_SETTINGS = 500
+_STATE = re.compile(
+    r"\.|(optimizer|scheduler|sampler|scaler|random_states|(pytorch_)?model)(_\d+)?\."
+)
+_PICKLES = (".pt", ".pth", ".ckpt", ".bin")
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,26 @@ def _training_order(names: list[str]) -> list[int]:
     return sorted(range(len(names)), key=lambda at: (-len(numbers[at]), numbers[at], names[at]))
 
 
+def _weights_in(folder: Path) -> list[Path]:
+    """Its own files, and those of folders such as checkpoint-500, but no trainer's saved state."""
+    return [x for x in (*folder.glob("*"), *folder.glob("*/*")) if not _STATE.match(x.name)]
+
+
 def _checkpoints_in(folder: Path) -> list[Path]:
-    """Its own files, and those of folders such as checkpoint-500, but not of saved optimisers."""
-    nested = (x for x in folder.glob("*/*.safetensors") if re.search("lora|adapter", x.name))
-    files = [x for x in (*folder.glob("*.safetensors"), *nested) if _holds_a_lora(x)]
+    files = [x for x in _weights_in(folder) if x.suffix == ".safetensors" and _holds_a_lora(x)]
     return [files[at] for at in _training_order([str(x.relative_to(folder)) for x in files])]
+
+
+def passed_over(loras: Sequence[str]) -> list[str]:
+    """A problem, if a folder of checkpoints has pickled ones: what they hold is not looked into."""
+    folders = [Path(lora) for lora in loras if Path(lora).is_dir() and _checkpoints_in(Path(lora))]
+    pickled = {x for folder in folders for x in _weights_in(folder) if x.suffix in _PICKLES}
+    if not (left := sorted(pickled - set(map(Path, loras)))):
+        return []
+    return [
+        f"{count(len(left), 'file')} beside the checkpoints went unaudited, such as {left[0]}. "
+        "Give each its own --lora, or move it away."
+    ]
 
 
 def _names(sources: list[str]) -> list[str]:
@@ -87,7 +107,11 @@ def settings_from(loras: Sequence[str], scales: Sequence[float]) -> list[Setting
             raise InputError(f"{lora} holds no LoRA weights.")
     sources = list(dict.fromkeys(sources))
     if len(sources) == 1 and not scales:
-        return [Setting(_names(sources)[0], 1.0, tuple(loras))]
+        found_in = tuple(x if x in fixed else sources[0] for x in dict.fromkeys(loras))
+        return [Setting(_names(sources)[0], 1.0, found_in)]
+    if len({re.sub(r"[-_]?(step)?\d+", "", source) for source in sources}) == 1:
+        # A shell lists step 1000 before step 500.
+        sources = [sources[at] for at in _training_order(sources)]
     settings = [
         Setting(name, scale, (*fixed, f"{source}:{scale!r}"), order)
         for order, (source, name) in enumerate(zip(sources, _names(sources), strict=True))

@@ -19,18 +19,19 @@ from ...io.captions import Wording
 from ...io.files import digest, replacing
 from ...io.images import is_blank
 from ...io.jobs import Job, is_first_process
-from ...io.trainers import recorded_triggers
+from ...io.trainers import recorded_words
 from ..guarding import DescriptorOptions
 from ..model import AnyPath, Model
 from . import advice
 from .rates import Stratum, copy_rate
 from .report import write_findings
 from .result import AuditResult, Files, Outcome
-from .settings import Setting, under_each
+from .settings import Setting, passed_over, under_each
 
 Line = dict[str, Any]
 
 IMAGES = 128
+MAX_PROMPTS = 32
 FEWEST_SEEDS = 3
 # How most sets with no captions of their own are worded.
 USUAL_START = "a photo of"
@@ -39,18 +40,22 @@ USUAL_START = "a photo of"
 def prompts_for(
     given: Sequence[str], trigger: str | None, settings: Sequence[Setting]
 ) -> list[str]:
-    """The given ones, or else the trigger words, which a LoRA's file may record."""
+    """The given ones, or else the trigger words and tags, which a LoRA's file may record."""
     if given:
-        return Wording(trigger=trigger).prompts(Path("--prompt"), list(given))
+        return Wording(trigger=trigger, every_reading=True).prompts(Path("--prompt"), list(given))
     files = dict.fromkeys(Path(split_lora(x)[0]) for setting in settings for x in setting.loras)
-    triggers = [trigger] if trigger else [x for file in files for x in recorded_triggers(file)]
+    recorded = list(map(recorded_words, files))
+    triggers = [trigger] if trigger else [x for own, _ in recorded for x in own]
     if not triggers:
         raise InputError(
             "Give the training set. Without it, give the trigger words with --trigger, or "
             "prompts with --prompt: no LoRA file here records them."
         )
-    captions = (f"{USUAL_START} {x}" for x in triggers if USUAL_START not in x.lower())
-    return list(dict.fromkeys([*triggers, *captions]))
+    captions = [f"{USUAL_START} {x}" for x in triggers if USUAL_START not in x.lower()]
+    # Where each picture had its own caption, the trigger alone brings back none of them.
+    lead, tags = triggers[0], (tag for _, own in recorded for tag in own)
+    captions += [tag if lead.lower() in tag.lower() else f"{lead}, {tag}" for tag in tags]
+    return list(dict.fromkeys([*triggers, *captions]))[:MAX_PROMPTS]
 
 
 def _draw(model: Model, folder: Path, part: Path, trials: list[tuple[str, int]]) -> list[Line]:
@@ -111,9 +116,10 @@ def _find(
     images: int | None,
     batch_size: int,
     kept_in: Path,
+    problems: list[str],
 ) -> AuditResult:
     """All settings' images are pooled, so that a strong one exposes a weak one's rare copy."""
-    each = images or max(-(-IMAGES // len(prompts)), 4 * FEWEST_SEEDS)
+    each = images or max(-(-IMAGES // len(prompts)), 2 * FEWEST_SEEDS)
     made: list[Line] = []
     for setting, own, tuned in under_each(job, model, settings):
         drawing = {"model": tuned.identity(), "seed": tuned.seed, **tuned.details()}
@@ -134,7 +140,7 @@ def _find(
     suspects = [_suspect(job, *pair) for pair in zip(groups, paths, strict=True)]
     for stale in set(kept_in.glob("[0-9]*.png")) - set(paths):
         stale.unlink(missing_ok=True)
-    problems = advice.black_images(len(made) - len(seen))
+    problems = problems + advice.black_images(len(made) - len(seen))
     if each * len(prompts) * len(settings) < FEWEST_SEEDS:
         problems.append(f"Nothing can come back in under {FEWEST_SEEDS} images. Raise --images.")
     outcomes = [_outcome(setting, seen, suspects) for setting in settings]
@@ -163,7 +169,17 @@ def audit_without_a_set(
         stack.enter_context(model.at_inference())
         # The result names these files, so they outlast a scratch folder.
         kept_in = job.folder / "suspected" if out else Path(mkdtemp(prefix="prss-suspected-"))
-        result = _find(job, model, settings, prompts, descriptor, images, batch_size, kept_in)
+        result = _find(
+            job,
+            model,
+            settings,
+            prompts,
+            descriptor,
+            images,
+            batch_size,
+            kept_in,
+            passed_over(loras),
+        )
     if not out:
         if not result.copied:
             kept_in.rmdir()
