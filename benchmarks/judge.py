@@ -17,14 +17,16 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from common import table
+from common import scratch, table
 from edits import EDITS, copy_of, recolour
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from prss import References
+from prss.copies.recurring import recurring_groups
 from prss.io.images import read_image
 from prss.io.progress import track
+from prss.workflows.auditing.suspected import FEWEST_SEEDS
 
 app = typer.Typer()
 ADDRESS = (
@@ -111,6 +113,30 @@ def accuracy(dataset: Dataset = None, split: str = "report") -> None:
     lines = [line("aligned", judges["aligned"].threshold)]
     lines.append(line("dinov2", np.sort(tuning["dinov2"])[-alarms - 1]))
     table(f"google/dreambooth, split {split}", lines)
+
+
+@app.command()
+def recurring(dataset: Dataset = None, split: str = "report") -> None:
+    """As in an audit with no training set: a photograph of each subject comes back four times."""
+    files, folder = halves(dataset)[split], scratch("recurring")
+    redrawn = set({file.parent: file for file in files}.values())
+    sources = {}
+    for file in files:
+        rng, picture = random.Random(f"{file.parent.name}/{file.name}"), generated_size(file)
+        other = generated_size(rng.choice([x for x in files if x.parent != file.parent]))
+        edits = rng.sample(list(EDITS), 4) if file in redrawn else []
+        for each in [copy_of(picture, other, edit, rng) for edit in edits] or [picture]:
+            each.save(path := folder / f"{len(sources)}.png")
+            sources[path] = file
+    drawn = References(list(sources))
+    groups = recurring_groups(drawn.search, drawn.threshold, FEWEST_SEEDS)
+    suspected = [sources[drawn.paths[next(iter(group))]] for group in groups]
+    line = {
+        "images": len(sources),
+        "suspects that were redrawn": f"{sum(x in redrawn for x in suspected)} of {len(suspected)}",
+        "redrawn ones suspected": f"{len(redrawn & set(suspected))} of {len(redrawn)}",
+    }
+    table(f"aligned, split {split}", [line])
 
 
 def _write_distractors(folder: Path, files: list[Path], count: int) -> None:
