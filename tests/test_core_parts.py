@@ -13,6 +13,7 @@ from test_watch import MEMORIZED, PROFILE, THRESHOLDS, paraphrase
 
 import prss
 from prss.core.case import Reading
+from prss.core.conditions import Conditions
 from prss.core.equations import finite
 from prss.core.errors import ParaphraseError, first_line
 from prss.core.randomness import first_seed, seeded, snapshot
@@ -119,3 +120,30 @@ def test_why_there_is_no_paraphrase_is_told(caplog):
     with pytest.raises(ParaphraseError, match="must yield strings"):
         read(lambda prompt: [b"bytes"])
     assert "The paraphraser failed" in caplog.text
+
+
+def calibrated(signal="magnitude", flag=1.0, timestep=1000.0, profile=None):
+    conditions = Conditions("model", (), "text-to-image", 32, 32, timestep, STEPS)
+    return prss.Thresholds(flag, 1, 2, signal, 0.5, conditions, (1, 2, 3), profile)
+
+
+def test_a_merge_replaces_only_what_covers_the_same_and_leaves_flat_entries():
+    merged = calibrated().merge(calibrated("masked")).merge(calibrated(flag=2))
+    entries = [(x.signal, x.flag, x.others) for x in merged.entries()]
+    assert entries == [("masked", 1, ()), ("magnitude", 2, ())]
+    for old, new in ((calibrated(), FLAG), (FLAG, calibrated())):
+        with pytest.raises(prss.ThresholdsError, match="Only calibrated"):
+            old.merge(new)
+
+
+def test_a_ramp_is_of_magnitudes_and_a_flag_may_be_below_zero():
+    assert prss.Thresholds(-1).ramp_start == 0
+    with pytest.raises(prss.ThresholdsError, match="can't be -1"):
+        prss.Thresholds(1, -1, 2)
+
+
+def test_a_profile_is_squeezed_only_for_a_schedule_that_it_was_not_made_for():
+    entry = calibrated(timestep=900.0, profile=PROFILE)
+    assert entry.select("magnitude", entry.conditions, with_profile=True).profile == PROFILE
+    later = replace(entry.conditions, first_timestep=500.0)
+    assert entry.select("magnitude", later, with_profile=True).profile.timesteps[0] == 500

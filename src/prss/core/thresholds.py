@@ -136,8 +136,8 @@ class Limits:
             ]
             if [] in misfits:
                 entry = entries[misfits.index([])]
-                if any_schedule and entry.profile:
-                    return replace(entry, profile=entry.profile.starting_at(now.first_timestep))
+                if any_schedule:
+                    return replace(entry, profile=entry.ordinary.starting_at(now.first_timestep))
                 return entry
         closest = min(misfits, key=len)
         raise ThresholdsError(
