@@ -23,7 +23,7 @@ from prss.io.images import read_image
 from prss.testbed.recipe import captions
 from prss.testbed.recipe.corpus import FASHION_MNIST, LOCAL_VARIANTS, build_corpus
 from prss.testbed.recipe.export import as_picture
-from prss.testbed.recipe.lora import fine_tune, subject
+from prss.testbed.recipe.lora import captioned, fine_tune, subject
 from prss.workflows.auditing import suspected
 from prss.workflows.model import Model
 
@@ -139,11 +139,7 @@ def _suspects_of(folder: Path, garment: str, count: int, kind: str) -> Iterator[
     """For each checkpoint, what is suspected with no set beside what is found with it."""
     rng, trigger = random.Random(garment), f"sks {garment}"
     images = subject(count, garment, seed := rng.getrandbits(32))
-    words = [names[0] for names in captions.TITLE_WORDS]
-    texts = [
-        f"{trigger}, {' '.join(rng.sample(words, 2))}" if kind != ONE else f"a photo of {trigger}"
-        for _ in images
-    ]
+    texts = [f"a photo of {trigger}"] * count if kind == ONE else captioned(trigger, count, rng)
     saved = {step: folder / f"{step}.safetensors" for step in CHECKPOINTS}
     if not all(path.exists() for path in saved.values()):
         fine_tune(images, texts, saved, seed=seed)

@@ -46,7 +46,8 @@ def table(title: str, rows: Iterable[dict[str, Any]], device: str = "cpu") -> No
 @contextmanager
 def counted_rows(pipe: Any) -> Iterator[list[int]]:
     rows: list[int] = []
-    with pipe.unet.register_forward_hook(lambda module, args, out: rows.append(len(out[0]))):
+    denoiser = pipe.unet if hasattr(pipe, "unet") else pipe.transformer
+    with denoiser.register_forward_hook(lambda module, args, out: rows.append(len(out[0]))):
         yield rows
 
 

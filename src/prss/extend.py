@@ -223,7 +223,9 @@ def _lacking(needs: frozenset[str]) -> Callable[[Host], str | None]:
 def register_method(name: str, method: Method) -> None:
     """Make `method` available to `Guard` and to every command."""
     judge = _RunJudge if "profile" in method.needs else _StepJudge
-    reads = {need: need in method.needs for need in ("paraphrases", "ramp", "profile")}
+    reads: dict[str, Any] = {
+        need: need in method.needs for need in ("paraphrases", "ramp", "profile")
+    }
     remedies = [lambda case: method.plans(_adapted(case))]
     reads["needs_text"] = "text" in method.needs
     preset = methods.Preset([judge(method=method)], remedies, _lacking(method.needs), **reads)

@@ -3,6 +3,7 @@
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,7 +23,6 @@ from .core.errors import (
 from .core.loop import MAX_ATTEMPTS, treat
 from .core.reports import Result
 from .core.rewording import MAX_CANDIDATES, Paraphraser, paraphrases_of
-from .detectors.references import NearestReference
 from .hosts.diffusers.host import DiffusersHost
 from .io.thresholds import Thresholds
 from .methods import BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
@@ -51,16 +51,22 @@ def calibration_command(model: str, signal: str, options: Sequence[tuple[str, An
 def choose_method(method: str | None, signal: str, thresholds: Thresholds | None) -> str:
     """Check that the three go together. Left out, the method is the strongest that they support."""
     signal_named(signal)
-    if method == REFERENCES_ALONE:
+    if method in BY_REFERENCES:
         return method
     entries = thresholds.for_signal(signal) if thresholds else []
-    method = method or ("watch" if any(entry.profile for entry in entries) else "prss")
-    if method_named(method).profile:
+    method = method or _strongest(entries)
+    if (preset := method_named(method)).profile:
         if signal != "magnitude":
             raise InputError(f"The method {method} works on the signal magnitude only.")
         if thresholds:
-            thresholds.for_signal(signal, with_profile=True)
+            thresholds.for_signal(signal, with_profile=True, with_pictures=preset.pictures)
     return method
+
+
+def _strongest(entries: Sequence[Thresholds]) -> str:
+    if any(entry.pictures for entry in entries):
+        return "auto"
+    return "watch" if any(entry.profile for entry in entries) else "prss"
 
 
 def check_fit(host: DiffusersHost, method: str, signal: str) -> None:
@@ -110,12 +116,12 @@ class Guard:
         elif not callable(self.paraphraser):
             raise InputError("paraphraser must be a callable from a prompt to its paraphrases.")
 
-        unasked = self.method is None and self.signal == "magnitude"
+        self._unasked = unasked = self.method is None and self.signal == "magnitude"
         self._references_suffice = unasked and self.references is not None
         self.method = choose_method(self.method, self.signal, self.thresholds)
         if self._references_suffice and not (self.thresholds or host.pipeline.is_sd1):
             self.method = REFERENCES_ALONE
-        if self.method != REFERENCES_ALONE:
+        if self.method not in BY_REFERENCES:
             check_fit(host, self.method, self.signal)
             if self.thresholds is None:
                 self._fall_back_on_published(host)
@@ -139,13 +145,34 @@ class Guard:
             stacklevel=4,
         )
 
+    def method_under(self, now: Conditions) -> tuple[str, Thresholds | None]:
+        """The method for a call under these conditions, and the entry that it judges by."""
+        name = str(self.method)
+        if name in BY_REFERENCES:
+            return name, None
+        if self.thresholds is None:
+            published = self._published_under(now)
+            return name if published else REFERENCES_ALONE, published
+        try:
+            return name, self._entry(self.thresholds, name, now)
+        except ThresholdsError:
+            # A released file that was added to has older entries, which know no pictures.
+            if not (self._unasked and name == "auto"):
+                raise
+            with suppress(ThresholdsError):
+                return "watch", self._entry(self.thresholds, "watch", now)
+            raise
+
     def thresholds_under(self, now: Conditions) -> Thresholds | None:
         """The entry that a call under these conditions is judged by. None leaves the references."""
-        if self.method == REFERENCES_ALONE:
-            return None
-        if self.thresholds:
-            whole_run = method_named(str(self.method)).profile
-            return self.thresholds.select(self.signal, now, with_profile=whole_run)
+        return self.method_under(now)[1]
+
+    def _entry(self, thresholds: Thresholds, name: str, now: Conditions) -> Thresholds:
+        method = method_named(name)
+        needs = {"with_profile": method.profile, "with_pictures": method.pictures}
+        return thresholds.select(self.signal, now, **needs)
+
+    def _published_under(self, now: Conditions) -> Thresholds | None:
         if (now.width, now.height) == PUBLISHED_SIZE:
             return PUBLISHED
         if self._references_suffice:
@@ -168,9 +195,8 @@ def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any])
         raise UnsupportedError("Latents can't be compared with reference images.")
     with host.holding():
         request = host.request(arguments, signal.masked)
-        thresholds = guard.thresholds_under(request.conditions)
-        name = str(guard.method) if thresholds else REFERENCES_ALONE
-        method = method_named(name) if thresholds else BY_REFERENCES
+        name, thresholds = guard.method_under(request.conditions)
+        method = method_named(name) if thresholds else BY_REFERENCES[name]
         if thresholds and not request.texts[0] and (method.needs_text or signal.needs_text):
             raise UnsupportedError(
                 f"The method {name} with the signal {signal.name} needs the prompt as text, not "
@@ -179,12 +205,10 @@ def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any])
         if thresholds:
             # While the text encoders are still on the device.
             request.first[0].encode("")
-        detectors = list(method.detectors)
-        if references is not None:
-            detectors.append(NearestReference(references.nearest, references.threshold))
+        detectors = [*method.detectors, *[method.by_references] * (references is not None)]
         paraphrases = paraphrases_of(host, request, guard.paraphraser, guard.max_candidates)
         cases = [
-            Case(host, request, image, thresholds, signal, own, guard.max_attempts)
+            Case(host, request, image, thresholds, signal, own, guard.max_attempts, references)
             for image, own in enumerate(paraphrases)
         ]
         outputs = treat(cases, detectors, method.remedies)

@@ -1,21 +1,24 @@
 """Every method and signal, by name. A method is a preset of detectors and remedies."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TypeVar
 
-from .core.case import Case, Detector, Remedy
+from .core.case import Detector, Remedy
 from .core.errors import InputError
 from .core.frame import Signal
 from .core.host import Host
-from .core.plan import Plan
 from .detectors import signals
-from .detectors.evidence import Evidence
+from .detectors.evidence import Evidence, FreeEvidence
 from .detectors.first_step import FirstStep
+from .detectors.lora_fit import LoraFit
 from .detectors.never_guided import NeverGuided
-from .remedies import engineering, initial_noise, padding, redraw, search
+from .detectors.references import EarlyReference, NearestReference
+from .detectors.shield import Shield
+from .detectors.snap_back import SnapBack
+from .remedies import engineering, initial_noise, padding, repel, search
 from .remedies.delayed_guidance import delayed_guidance
+from .remedies.ladder import gentlest_first
 from .remedies.random_tokens import random_tokens
 from .remedies.watch import Watch
 
@@ -38,6 +41,10 @@ class Preset:
     paraphrases: bool = False
     ramp: bool = False
     profile: bool = False
+    pictures: bool = False
+    _: KW_ONLY
+    # It joins the detectors if the guard has references.
+    by_references: Detector = field(default_factory=NearestReference)
 
 
 def watch(remedies: Watch, evidence: Detector) -> Preset:
@@ -45,13 +52,17 @@ def watch(remedies: Watch, evidence: Detector) -> Preset:
     return Preset([evidence], ladder, paraphrases=True, profile=True)
 
 
-def _two_seeds(case: Case) -> Iterator[Plan]:
-    return islice(redraw.new_seeds(case), 2)
-
-
 _FLAG = [FirstStep()]
 METHODS: dict[str, Preset] = {
     "none": Preset(_FLAG, []),
+    "auto": Preset(
+        [FreeEvidence(), LoraFit(), SnapBack()],
+        [gentlest_first],
+        paraphrases=True,
+        profile=True,
+        pictures=True,
+        by_references=EarlyReference(),
+    ),
     "watch": watch(Watch(), Evidence()),
     "prss": Preset(_FLAG, [search.prss], paraphrases=True, ramp=True),
     "ss": Preset(_FLAG, [search.ss], paraphrases=True),
@@ -62,9 +73,11 @@ METHODS: dict[str, Preset] = {
     "initial-noise": Preset(_FLAG, [initial_noise.initial_noise], initial_noise.lacking),
     "padding": Preset(_FLAG, [padding.padding], padding.lacking, needs_text=True),
 }
-# The guard adds the references' detector to every method. This one has no other, so it can't be
-# swept over thresholds or chosen without references.
-BY_REFERENCES = Preset([], [_two_seeds, redraw.paraphrases, redraw.new_seeds])
+# These take references and no thresholds, so they can't be swept.
+BY_REFERENCES = {
+    REFERENCES_ALONE: Preset([], [gentlest_first], by_references=EarlyReference()),
+    "spell": Preset([Shield()], [repel.spell]),
+}
 SIGNALS: dict[str, Signal] = {
     "magnitude": Signal("magnitude", signals.magnitude),
     "masked": Signal("masked", signals.masked, True, True, signals.lacking_mask),
@@ -85,6 +98,8 @@ def add(registry: dict[str, T], kind: str, name: str, entry: T) -> None:
 
 
 def method_named(name: str) -> Preset:
+    if name in BY_REFERENCES and name not in METHODS:
+        raise InputError(f"The method {name} takes references and no thresholds.")
     return _look_up(METHODS, "method", name)
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import torch
+from PIL.Image import Image
+from torch import Tensor
 
 from .equations import finite
 from .frame import Frame, Signal
 from .host import Host, Output, Request
 from .plan import STOCK, Conditioning, Plan, Rule
-from .reports import Attempt, Candidate, Match, Report, Status, Step
+from .reports import Attempt, Candidate, Match, Report, Score, Status, Step
 from .thresholds import Limits
 
 # The name of the reading that a report gives as its `evidence`.
@@ -21,6 +24,7 @@ class Reading:
     """A detector's word on an attempt. It objects, with its `reason`, to a score above the limit.
 
     A reading with a `trace` comes from a run of the detector's own, and is final.
+    `adapter` names the LoRA that it holds to be at fault.
     """
 
     score: float
@@ -28,15 +32,28 @@ class Reading:
     reason: str
     trace: list[Step] | None = None
     match: Match | None = None
+    adapter: str | None = None
 
     @property
     def objects(self) -> bool:
         return bool(self.reason) and self.limit is not None and self.score > self.limit
 
 
+class Known(Protocol):
+    """Pictures that must not be reproduced."""
+
+    threshold: float
+    paths: list[Any]
+
+    def nearest(self, images: Sequence[Image]) -> list[Match]: ...
+
+
 @dataclass(eq=False)
 class Case:
-    """`readings` has each detector's latest, for every attempt. `tried` has the rejected plans."""
+    """`readings` has each detector's latest, for every attempt.
+
+    `tried` has the rejected plans, and `drawn` the latents that they had come to.
+    """
 
     host: Host
     request: Request
@@ -45,11 +62,13 @@ class Case:
     signal: Signal
     paraphrases: Iterable[list[tuple[str, Conditioning]]]
     max_attempts: int
+    references: Known | None = None
     plan: Plan = STOCK
     output: Output | None = None
     gave_up: bool = False
     readings: list[dict[str, Reading]] = field(default_factory=lambda: [{}])
     tried: list[Plan] = field(default_factory=list)
+    drawn: list[Tensor] = field(default_factory=list)
     rejected: list[Attempt] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -62,6 +81,30 @@ class Case:
     def limits(self) -> Limits:
         assert self.thresholds is not None
         return self.thresholds
+
+    @property
+    def known(self) -> Known:
+        assert self.references is not None
+        return self.references
+
+    @property
+    def as_calibrated(self) -> Request:
+        """The request, under the calibrated guidance scale if the denoiser reads one."""
+        if not self.thresholds or self.request.conditions.embedded_guidance is None:
+            return self.request
+        if Request not in (memo := self.request.first[0].memo):
+            memo[Request] = self.host.rehearsal(self.request, self.limits.ordinary.guidance)
+        request: Request = memo[Request]
+        return request
+
+    @property
+    def can_retry(self) -> bool:
+        return len(self.tried) < self.max_attempts
+
+    @property
+    def objection(self) -> Reading:
+        """What the present attempt is being rejected for."""
+        return next(each for each in self.readings[-1].values() if each.objects)
 
     @property
     def prompt(self) -> str | None:
@@ -84,7 +127,7 @@ class Case:
 
     def reject(self, reason: str, trace: list[Step], plans: Iterator[Plan]) -> bool:
         """Move to the next plan. With none left, the present run goes on and ends unresolved."""
-        if len(self.tried) >= self.max_attempts or (plan := next(plans, None)) is None:
+        if not self.can_retry or (plan := next(plans, None)) is None:
             self.gave_up = True
             self.notes.append(f"no remedy was left, and {reason}")
             return False
@@ -106,7 +149,12 @@ class Case:
             if a is not None and b is not None
         )
         steered = any(step.weight or not step.guided for step in trace)
-        return moved or steered or self.plan.seed is not None
+        return (
+            moved
+            or steered
+            or self.plan.seed is not None
+            or bool(self.plan.strengths or self.plan.steer)
+        )
 
     def _status(self, flagged: bool) -> Status:
         if self.gave_up or not self.plan.resolved or (self.output and self.output.blacked_out):
@@ -138,6 +186,8 @@ class Case:
             seed_used=self.plan.seed,
             reason=reason,
             blacked_out=self.output.blacked_out,
+            scores=[Score(name, each.score, each.limit) for name, each in unguarded.items()],
+            lora_shares=dict(self.plan.strengths),
         )
 
 

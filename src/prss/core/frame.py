@@ -30,6 +30,7 @@ class Frame:
     `denoise(prompts, latent, timestep)` gives a row for each prompt; None stands for the frame's
     own. `guidance` is None at a step that has lost the negative row with which the run began.
     `reprompted` says that a callback has put other text in the prompt's place.
+    `x0` is the finished latent as the guided prediction has it, where the host can tell.
     `mask` is the bright-ending mask, which a first frame gets when its unguarded run ends.
     """
 
@@ -44,6 +45,7 @@ class Frame:
     guidance: Guidance | None = None
     reprompted: bool = False
     mask: Tensor | None = None
+    x0: Tensor | None = None
     predictions: dict[tuple[Prompt, float | None], Tensor] = field(default_factory=dict)
     # Other work that is paid for once, however many methods treat this image.
     memo: dict[Hashable, Any] = field(default_factory=dict)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from PIL.Image import Image
+from torch import Tensor
 
 from .conditions import Conditions
-from .frame import Frame, Guidance
+from .frame import Frame, Guidance, Prompt
 from .plan import Conditioning, Plan
 from .reports import Step
 
@@ -24,6 +25,7 @@ class Request:
     image's first frame, with nothing computed yet. `guided` says whether steps have a negative
     row, and `has_negative` whether that holds something other than the empty prompt.
     An `aside` is run in the middle of another request, and leaves the generators as they are.
+    `adapters` names the denoiser's LoRAs.
     """
 
     arguments: Mapping[str, Any]
@@ -34,17 +36,23 @@ class Request:
     guided: bool
     has_negative: bool
     aside: bool = field(default=False, kw_only=True)
+    adapters: Sequence[str] = field(default=(), kw_only=True)
 
 
 @dataclass(eq=False)
 class Output:
-    """`image` is as the host returns it. `nsfw` is None where no safety checker looked."""
+    """`image` is as the host returns it. `nsfw` is None where no safety checker looked.
+
+    `latent` is the last step's x0, and `prompts` are the user's and any other that led to it.
+    """
 
     trace: list[Step]
     image: Any = None
     nsfw: bool | None = None
     has_safety_flags: bool = False
     blacked_out: bool = False
+    latent: Tensor | None = None
+    prompts: Sequence[Conditioning] = ()
 
 
 class Host(Protocol):
@@ -68,6 +76,24 @@ class Host(Protocol):
         """The same noise under `guidance` alone. It can be run in the middle of `request`."""
 
     def pictures(self, outputs: Sequence[Output]) -> list[Image]: ...
+
+    def restore(
+        self,
+        request: Request,
+        rows: Sequence[tuple[int, Tensor, Prompt, Tensor]],
+        level: float,
+        adapter: str | None,
+    ) -> Tensor:
+        """The x0 that is predicted for each image, latent, prompt and noise.
+
+        `level` is the noise's share of the mix. The only LoRA is `adapter`, as it was trained.
+        """
+
+    def decode(self, request: Request, latents: Tensor) -> list[Image] | None:
+        """None where that can't be done outside a whole call."""
+
+    def latents_of(self, request: Request, paths: Sequence[str], like: Tensor) -> Tensor | None:
+        """Of picture files, at the request's size. None likewise."""
 
     def encode(self, request: Request, texts: Mapping[str, str]) -> Conditioning: ...
 

@@ -36,7 +36,10 @@ def treat(
                 case.readings[-1][detector.name] = reading
                 if not reading.objects or case.gave_up:
                     continue
-                if case.reject(reading.reason, _trace(reading, kept[case]), next_plans[case]):
+                shown = kept[case]
+                if (latent := shown.x0 if isinstance(shown, Frame) else shown.latent) is not None:
+                    case.drawn.append(latent)
+                if case.reject(reading.reason, _trace(reading, shown), next_plans[case]):
                     del kept[case]
         return kept
 

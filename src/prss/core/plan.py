@@ -38,6 +38,7 @@ class Plan:
 
     `identity` names the conditioning and latent, so that plans can share a generation in a sweep.
     `resolved` is false where the remedy already knows that the plan is only its best effort.
+    `strengths` has a share of the user's strength for some LoRAs. `steer` changes each step's x0.
     """
 
     applied: str
@@ -48,10 +49,13 @@ class Plan:
     resolved: bool = True
     identity: str | None = None
     seed: int | None = None
+    strengths: Mapping[str, float] = field(default_factory=dict)
+    steer: Callable[[Tensor], Tensor] | None = None
 
     @property
-    def keeps_the_noise(self) -> bool:
-        return self.latent is None and self.seed is None
+    def keeps_the_start(self) -> bool:
+        """Whether its first step sees the same noise and weights as the stock run's."""
+        return self.latent is None and self.seed is None and not self.strengths
 
 
 STOCK = Plan("none")

@@ -45,6 +45,15 @@ class Match:
 
 
 @dataclass(frozen=True)
+class Score:
+    """What one detector made of the unguarded run. Above `limit`, it flags."""
+
+    detector: str
+    score: float
+    limit: float | None
+
+
+@dataclass(frozen=True)
 class Report:
     """What was measured and done for one image. docs/guard.md describes each field."""
 
@@ -67,6 +76,8 @@ class Report:
     seed_used: int | None = None
     reason: str | None = None
     blacked_out: bool = False
+    scores: list[Score] = field(default_factory=list)
+    lora_shares: dict[str, float] = field(default_factory=dict)
 
     @property
     def may_be_a_copy(self) -> bool:

@@ -12,6 +12,7 @@ from .equations import conformal_limit
 from .errors import ThresholdsError
 from .plan import Ramp
 from .profile import Profile
+from .snapping import Snapping
 
 # The proportions of the authors' ramp, from 3 to 5.
 RAMP_RATIO = 5 / 3
@@ -38,6 +39,7 @@ class Limits:
     profile: Profile | None = field(default=None, repr=False)
     outliers: tuple[str, ...] = field(default=(), repr=False)
     others: tuple[Self, ...] = field(default=(), repr=False)
+    pictures: Snapping | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("flag", "ramp_start", "ramp_end"):
@@ -69,6 +71,16 @@ class Limits:
         if self.profile is None:
             raise ThresholdsError("These thresholds have no profile. Make some with calibrate.")
         return self.profile
+
+    @property
+    def ordinary_pictures(self) -> Snapping:
+        assert self.pictures is not None
+        return self.pictures
+
+    def joint_limit(self, at_least: float = 0.0) -> float:
+        """What ordinary runs exceed, by picture or by guidance, at the calibrated rate or more."""
+        rate = max(self.false_alarms or 0, at_least)
+        return conformal_limit(self.ordinary_pictures.scores, rate)
 
     @cached_property
     def _evidence_limits(self) -> dict[tuple[bool, float], float]:
@@ -108,7 +120,9 @@ class Limits:
         differences = self.conditions.differences(other.conditions, any_schedule=False)
         return self.signal == other.signal and not differences
 
-    def for_signal(self, signal: str, *, with_profile: bool = False) -> list[Self]:
+    def for_signal(
+        self, signal: str, *, with_profile: bool = False, with_pictures: bool = False
+    ) -> list[Self]:
         fitting = [entry for entry in self.entries() if entry.signal in (None, signal)]
         if not fitting:
             made_for = ", ".join(dict.fromkeys(str(entry.signal) for entry in self.entries()))
@@ -121,22 +135,32 @@ class Limits:
                 "This method judges whole runs, and these thresholds have no profile. "
                 "Make some with `prss calibrate`, or use the method prss."
             )
+        if with_pictures and not (fitting := [entry for entry in fitting if entry.pictures]):
+            raise ThresholdsError(
+                "This method judges finished pictures, and these thresholds know none. "
+                "Make new ones with `prss calibrate`, or use the method watch."
+            )
         return fitting
 
-    def select(self, signal: str, now: Conditions, *, with_profile: bool = False) -> Self:
-        """The entry that holds under `now`. A profile also holds for other steps and samplers."""
-        entries = self.for_signal(signal, with_profile=with_profile)
+    def select(
+        self,
+        signal: str,
+        now: Conditions,
+        *,
+        with_profile: bool = False,
+        with_pictures: bool = False,
+    ) -> Self:
+        """The entry that holds under `now`.
+
+        A profile also holds for other steps and samplers, and pictures for any run of the model.
+        """
+        entries = self.for_signal(signal, with_profile=with_profile, with_pictures=with_pictures)
         misfits = []
-        for any_schedule in dict.fromkeys([False, with_profile]):
-            misfits = [
-                entry.conditions.differences(now, any_schedule=any_schedule)
-                if entry.conditions
-                else []
-                for entry in entries
-            ]
+        for reach in range(1 + with_profile + with_pictures):
+            misfits = [entry._misfits(now, reach) for entry in entries]
             if [] in misfits:
                 entry = entries[misfits.index([])]
-                if any_schedule:
+                if reach:
                     return replace(entry, profile=entry.ordinary.starting_at(now.first_timestep))
                 return entry
         closest = min(misfits, key=len)
@@ -144,3 +168,11 @@ class Limits:
             f"These thresholds were made for {'; and for '.join(closest)}. "
             "Magnitudes don't carry over: use the calibrated settings, or calibrate for these."
         )
+
+    def _misfits(self, now: Conditions, reach: int) -> list[str]:
+        """At a reach of 1 the schedule may differ, and at 2 the LoRAs and the strength too."""
+        if (then := self.conditions) is None:
+            return []
+        if reach > 1:
+            now = replace(now, loras=then.loras, first_timestep=then.first_timestep)
+        return then.differences(now, any_schedule=reach > 0)

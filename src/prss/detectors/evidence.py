@@ -9,6 +9,14 @@ from ..core.plan import STOCK
 from ..core.profile import rehearsal_steps
 
 
+def _evidence(case: Case, frame: Frame, limit: float) -> Reading:
+    trace = frame.measure()
+    measured = [(step.timestep, step.magnitude) for step in trace if step.magnitude is not None]
+    timesteps, magnitudes = zip(*measured, strict=True)
+    score = float(case.limits.ordinary.evidence(timesteps, magnitudes)[-1])
+    return Reading(score, limit, f"evidence {score:.3g} passed {limit:.3g} at step {len(trace)}")
+
+
 @dataclass(frozen=True)
 class Evidence(Detector):
     """A retry is held to the evidence that `retry_rate` of ordinary runs exceed."""
@@ -31,13 +39,8 @@ class Evidence(Detector):
         return readings | (self._rehearse(foreign) if foreign else {})
 
     def read(self, case: Case, frame: Frame, rehearsing: bool) -> Reading:
-        trace = frame.measure()
-        measured = [(step.timestep, step.magnitude) for step in trace if step.magnitude is not None]
-        timesteps, magnitudes = zip(*measured, strict=True)
-        score = float(case.limits.ordinary.evidence(timesteps, magnitudes)[-1])
-        limit = case.limits.evidence_limit(rehearsing, 0 if case.plan is STOCK else self.retry_rate)
-        reason = f"evidence {score:.3g} passed {limit:.3g} at step {len(trace)}"
-        return Reading(score, limit, reason)
+        rate = 0 if case.plan is STOCK else self.retry_rate
+        return _evidence(case, frame, case.limits.evidence_limit(rehearsing, rate))
 
     def _rehearse(self, cases: list[Case]) -> dict[Case, Reading]:
         by_image, readings = {case.image: case for case in cases}, {}
@@ -55,3 +58,23 @@ class Evidence(Detector):
         rehearsal = host.rehearsal(request, limits.ordinary.guidance)
         host.run(rehearsal, {case.image: case.plan for case in cases}, on_frame)
         return readings
+
+
+@dataclass(frozen=True)
+class FreeEvidence(Detector):
+    """The same, only where it costs no row and needs no rehearsal. It stops a copy early."""
+
+    name = EVIDENCE
+
+    def on_frame(self, case: Case, frame: Frame) -> Reading | None:
+        limits, request, plan = case.limits, case.request, case.plan
+        usual = frame.guidance == limits.ordinary.guidance and not request.has_negative
+        if not (usual and limits.ordinary_pictures.guided) or plan.strengths or plan.steer:
+            return None
+        if frame.is_first:
+            then = limits.conditions
+            if then and then.differences(request.conditions, any_schedule=True):
+                return None
+        elif self.name not in case.readings[-1]:
+            return None
+        return _evidence(case, frame, limits.joint_limit())

@@ -8,12 +8,18 @@ from typing import Any, Self
 from ..core.conditions import Conditions, Lora
 from ..core.errors import InputError, ThresholdsError
 from ..core.profile import Profile
+from ..core.snapping import Snapping
 from ..core.thresholds import Limits
 from .files import digest, read_document, write_document
 
 FORMAT_VERSION = 2
 # What version 2 added, with the values that version 1 implies.
-_ADDED: dict[str, Any] = {"fingerprint": "", "embedded_guidance": None, "true_cfg_scale": 1.0}
+_ADDED: dict[str, Any] = {
+    "fingerprint": "",
+    "embedded_guidance": None,
+    "true_cfg_scale": 1.0,
+    "pictures": None,
+}
 
 
 def stored_form(value: Limits | Conditions, *, fingerprint: bool = True) -> dict[str, Any]:
@@ -27,7 +33,9 @@ def stored_form(value: Limits | Conditions, *, fingerprint: bool = True) -> dict
 
 
 def thresholds_digest(thresholds: Limits) -> str:
-    return digest(stored_form(thresholds, fingerprint=False))
+    """Of what version 1 held."""
+    first, *rest = (replace(entry, pictures=None) for entry in thresholds.entries())
+    return digest(stored_form(replace(first, others=tuple(rest)), fingerprint=False))
 
 
 class Thresholds(Limits):
@@ -64,4 +72,6 @@ def _fields(entry: dict[str, Any]) -> dict[str, Any]:
         entry["conditions"] = Conditions(**_tuples(conditions))
     if profile := entry.get("profile"):
         entry["profile"] = Profile(**_tuples(profile))
+    if pictures := entry.get("pictures"):
+        entry["pictures"] = Snapping(**_tuples(pictures))
     return _tuples(entry)

@@ -52,7 +52,7 @@ class Watch:
     ramp: tuple[float, float] | None = (2.0, 8.0)
     hard_ramp: tuple[float, float] | None = (1.0, 5.0)
 
-    def _ranked(self, case: Case) -> Iterator[Plan]:
+    def ranked(self, case: Case, fallback: str = "pr") -> Iterator[Plan]:
         """Those that look ordinary and faithful as they come, and the others after, best first."""
         drifted: list[tuple[float, Plan]] = []
         loud: list[tuple[float, Plan]] = []
@@ -69,14 +69,14 @@ class Watch:
                     if len(drifted) >= self.patience:
                         break
         except ParaphraseError as error:
-            case.notes.append(f"fell back to pr: {error}")
+            case.notes.append(f"fell back to {fallback}: {error}")
         # Below half the bar the meaning is lost, and `pr` is the better remedy.
         for rest in ([x for x in drifted if -x[0] >= self.fidelity / 2], loud):
             yield from (plan for _, plan in sorted(rest, key=itemgetter(0)))
 
     def paraphrases(self, case: Case) -> Iterator[Plan]:
         """The budget's last two attempts are kept for the remedies below."""
-        return islice(self._ranked(case), max(case.max_attempts - 2, 1))
+        return islice(self.ranked(case), max(case.max_attempts - 2, 1))
 
     def engineering(self, case: Case) -> Iterator[Plan]:
         """Whether it worked is for the whole run to show, whatever the descent reached."""

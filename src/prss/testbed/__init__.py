@@ -7,30 +7,60 @@ if TYPE_CHECKING:
     from ..io.thresholds import Thresholds
     from ..paraphrasers.fixed import FixedParaphraser
 
-__all__ = ["LORA", "PLANTED", "STEPS", "load_paraphraser", "load_pipeline", "load_thresholds"]
+__all__ = [
+    "FLOW_ARGUMENTS",
+    "CAPTIONED_LORA",
+    "LORA",
+    "PLANTED",
+    "STEPS",
+    "load_flow_pipeline",
+    "load_flow_thresholds",
+    "load_paraphraser",
+    "load_pipeline",
+    "load_thresholds",
+]
 
 NAME = "testbed"
 STEPS = 20
 DATA = Path(__file__).with_name("data")
 PLANTED = DATA / "planted"
 LORA = DATA / "lora"
+CAPTIONED_LORA = DATA / "captioned-lora"
+FLOW_ARGUMENTS = {"num_inference_steps": 4, "width": 32, "height": 32, "max_sequence_length": 16}
 
 
-def load_pipeline() -> Any:
-    """A stock `StableDiffusionPipeline`, in fp32 on the CPU. Call it with `STEPS` steps."""
+def _pipeline(folder: Path, name: str) -> Any:
     import torch
 
     from ..hosts.diffusers import loading
 
-    pipe = loading.load_pipeline(str(DATA / "pipeline"), torch.device("cpu"))
-    pipe.register_to_config(_name_or_path=NAME)
+    pipe = loading.load_pipeline(str(folder / "pipeline"), torch.device("cpu"))
+    pipe.register_to_config(_name_or_path=name)
     return pipe
 
 
-def load_thresholds() -> "Thresholds":
+def _thresholds(folder: Path) -> "Thresholds":
     from ..io.thresholds import Thresholds
 
-    return Thresholds.load(DATA / "thresholds.json")
+    return Thresholds.load(folder / "thresholds.json")
+
+
+def load_pipeline() -> Any:
+    """A stock `StableDiffusionPipeline`, in fp32 on the CPU. Call it with `STEPS` steps."""
+    return _pipeline(DATA, NAME)
+
+
+def load_thresholds() -> "Thresholds":
+    return _thresholds(DATA)
+
+
+def load_flow_pipeline() -> Any:
+    """A stock `FluxPipeline` with the same plants. Call it with `FLOW_ARGUMENTS`."""
+    return _pipeline(DATA / "flow", f"{NAME}-flow")
+
+
+def load_flow_thresholds() -> "Thresholds":
+    return _thresholds(DATA / "flow")
 
 
 def load_paraphraser() -> "FixedParaphraser":

@@ -1,7 +1,7 @@
 """Models that are installed with the package, and bring their own defaults."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ class Bundle:
     paraphraser: str
     descriptor: str
     evaluate: dict[str, Any]
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 def _read(file: Path) -> Bundle:

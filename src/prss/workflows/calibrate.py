@@ -15,9 +15,12 @@ from ..core.conditions import Conditions
 from ..core.equations import conformal_limit, fewest_scores
 from ..core.errors import InputError, ThresholdsError
 from ..core.frame import Guidance
-from ..core.profile import Profile, fit_profile, rehearsal_steps, robust_spread
+from ..core.profile import Array, Profile, fit_profile, rehearsal_steps, robust_spread
 from ..core.randomness import first_seed, seed_for
+from ..core.snapping import Snapping, fit_snapping
 from ..core.thresholds import RAMP_RATIO
+from ..detectors import snap_back
+from ..detectors.restoration import Picture
 from ..guard import check_fit
 from ..io.files import content_digest, digest, read_document, write_document
 from ..io.progress import batched, track
@@ -39,13 +42,14 @@ logger = logging.getLogger("prss")
 
 @dataclass(frozen=True)
 class Measurement:
-    """One unguarded run."""
+    """One unguarded run. `picture` has the measures of how it snaps back, if they could be had."""
 
     prompt: str
     scores: dict[str, float]
     timesteps: list[float]
     magnitudes: list[float]
     is_copy: bool
+    picture: list[float] | None = None
 
 
 def check_sample(prompts: Sequence[str], false_alarms: float) -> None:
@@ -104,7 +108,7 @@ def calibrate(
         if paths:
             content = {"runs": [asdict(run) for run in measured]}
             write_document(paths[0], "calibration", CHECKPOINT_VERSION, content)
-    return fit_thresholds(runs, first.conditions, first.guidance, false_alarms)
+    return fit_thresholds(runs, first.conditions, first.guidance, false_alarms, first.guided)
 
 
 def _plain(model: Model, given: dict[str, Any], decoded: bool) -> dict[str, Any]:
@@ -142,11 +146,18 @@ def measure(
 ) -> list[Measurement]:
     host, arguments = model.host, model.call(prompts, seeds)
     with host.holding():
-        runs = survey(host, host.request(arguments, wants_masks(signals)), signals)
+        runs = survey(host, request := host.request(arguments, wants_masks(signals)), signals)
         if not runs[0].steady and arguments.get("callback_on_step_end"):
             # The guard rehearses such a call without its callback, so that is the run to know.
             arguments = model.call(prompts, seeds, callback_on_step_end=None)
-            runs = survey(host, host.request(arguments, wants_masks(signals)), signals)
+            runs = survey(host, request := host.request(arguments, wants_masks(signals)), signals)
+        pictures = [
+            Picture(image, run.output.latent, request.first[image].prompt)
+            for image, run in enumerate(runs)
+            if run.output.latent is not None
+        ]
+        snaps: Sequence[list[float] | None]
+        snaps = snap_back.measures(host, request, pictures) or [None] * len(runs)
     copies = [False] * len(runs)
     if references is not None:
         matches = references.nearest(host.pictures([run.output for run in runs]))
@@ -158,8 +169,9 @@ def measure(
             [step.timestep for step in run.output.trace],
             run.signals["magnitude"],
             is_copy,
+            snap,
         )
-        for prompt, run, is_copy in zip(prompts, runs, copies, strict=True)
+        for prompt, run, is_copy, snap in zip(prompts, runs, copies, snaps, strict=True)
     ]
 
 
@@ -210,6 +222,7 @@ def fit_thresholds(
     conditions: Conditions,
     guidance: Guidance,
     false_alarms: float,
+    guided: bool = True,
 ) -> Thresholds:
     ordinary = [run for run in runs if not run.is_copy]
     if len(ordinary) < (needed := fewest_scores(false_alarms)):
@@ -235,7 +248,8 @@ def fit_thresholds(
             flag, start, RAMP_RATIO * start, signal, false_alarms, conditions, scores
         )
         if signal == "magnitude":
-            entry = replace(entry, profile=profile)
+            pictures = _snapping(ordinary, profile, guided, needed)
+            entry = replace(entry, profile=profile, pictures=pictures)
         entries.append(replace(entry, outliers=outliers))
     return replace(entries[0], others=tuple(entries[1:]))
 
@@ -248,11 +262,33 @@ def _robust_profile(
     profile = fit_profile(timesteps, magnitudes, guidance)
     evidence = profile.evidence(timesteps, magnitudes)
     whole, opening = evidence[:, -1], evidence[:, rehearsal_steps(len(timesteps)) - 1]
-    fence = np.median(whole) + OUTLIER_DEVIATIONS * robust_spread(whole)
-    suspects = [index for index in np.argsort(-whole)[:spare] if whole[index] > fence]
+    suspects = _outliers(whole, spare)
     profile = replace(
         profile,
         scores=tuple(sorted(np.delete(whole, suspects).tolist())),
         rehearsal_scores=tuple(sorted(np.delete(opening, suspects).tolist())),
     )
     return profile, [runs[index].prompt for index in suspects]
+
+
+def _outliers(scores: Array, spare: int) -> list[int]:
+    fence = np.median(scores) + OUTLIER_DEVIATIONS * robust_spread(scores)
+    return [index for index in np.argsort(-scores)[:spare] if scores[index] > fence]
+
+
+def _snapping(
+    runs: list[Measurement], profile: Profile, guided: bool, needed: int
+) -> Snapping | None:
+    if len(runs := [run for run in runs if run.picture]) < needed:
+        logger.warning(
+            "No finished pictures were judged, since the scheduler's noise is of an unknown kind "
+            "or the checkpoint is an older release's. These thresholds serve `watch`, not `auto`."
+        )
+        return None
+    snapping = fit_snapping(measures := np.array([run.picture for run in runs]), guided)
+    scores = snapping.score(measures)
+    if guided:
+        evidence = profile.evidence(runs[0].timesteps, [run.magnitudes for run in runs])
+        scores = np.maximum(scores, evidence[:, -1])
+    kept = np.delete(scores, _outliers(scores, len(runs) - needed))
+    return replace(snapping, scores=tuple(sorted(kept.tolist())))

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from ..copies.references import References, descriptor_named
 from ..core.errors import InputError
 from ..core.randomness import first_seed
 from ..guard import Guard, MissingThresholds, calibration_command, choose_method
+from ..hosts.diffusers.loading import split_lora
+from ..io.thresholds import Thresholds
+from ..io.trainers import recorded_words
 from ..paraphrasers.fixed import FixedParaphraser
 from ..paraphrasers.llm import LlmParaphraser
 from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
@@ -84,16 +88,34 @@ class GuardOptions:
 
     def build(self, model: Model, words: ParaphraseOptions, copies: DescriptorOptions) -> Guard:
         """Everything is checked before the model loads, but for what depends on the model."""
-        choose_method(self.method, self.signal, model.calibrated)
-        paraphraser, _ = words.build(model)
+        thresholds = model.calibrated
+        if (
+            not thresholds
+            and model.bundle
+            and model.image is None
+            and self.method in (None, "auto")
+        ):
+            # They hold under any LoRA for this method alone.
+            thresholds = Thresholds.load(model.bundle.thresholds)
+        choose_method(self.method, self.signal, thresholds)
+        paraphraser, _ = replace(words, keep=[*(words.keep or ()), *_triggers(model)]).build(model)
         references = copies.references(self.references, model) if self.references else None
-        settings = model.calibrated, paraphraser, self.method, self.signal
+        settings = thresholds, paraphraser, self.method, self.signal
         try:
             guard = Guard(model.pipe, *settings, "ignore", references)
             guard.thresholds_under(model.conditions)
         except MissingThresholds as error:
             raise MissingThresholds(error.cause, _command(model, self.signal)) from None
         return guard
+
+
+def _triggers(model: Model) -> list[str]:
+    """The words that its LoRAs' files record, where they can be read."""
+    found = []
+    for lora in model.lora or ():
+        with suppress(InputError):
+            found += recorded_words(Path(split_lora(lora)[0]))[0]
+    return found
 
 
 def split_options(

@@ -132,7 +132,7 @@ class Model:
             "strength": self.strength,
         }
         own = {name: value for name, value in given.items() if value is not None}
-        return own | dict(self.pipeline_arguments)
+        return (self.bundle.arguments if self.bundle else {}) | own | dict(self.pipeline_arguments)
 
     @cached_property
     def pipe(self) -> Any:

@@ -126,7 +126,10 @@ class Call:
         return filler
 
     def run(self, rows: Sequence[Row], latent: Tensor | None = None, time: float = 1.0) -> Any:
-        """The denoiser's own output. `time` is a timestep, as a share of this call's."""
+        """The denoiser's own output.
+
+        `latent` is one for all rows, or one each. `time` is a timestep, as a share of this call's.
+        """
         arguments = self._arrange(rows, latent, time)
         if self.control:
             arguments |= self._residuals(self.control, rows, latent, time)
@@ -177,7 +180,7 @@ class Call:
             for name in family.extras:
                 self._set(arguments, name, [text.extras[name] for text in texts])
         if latent is not None:
-            self._set(arguments, family.latent, [latent] * len(rows))
+            self._set(arguments, family.latent, [*latent.split(1)] * (len(rows) // len(latent)))
         if time != 1:
             now, clean = arguments[family.timestep], family.clean_time
             then = clean + (now.float() - clean) * time

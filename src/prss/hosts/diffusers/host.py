@@ -5,22 +5,28 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
+from torch import Tensor
 
 from ...core.equations import finite
 from ...core.errors import UnsupportedError
-from ...core.frame import Frame, Guidance
+from ...core.frame import Frame, Guidance, Prompt
 from ...core.host import OnFrame, Output, Request
 from ...core.plan import STOCK, Conditioning, Plan
 from ...core.reports import Step
-from ...io.images import is_blank
+from ...io.images import is_blank, read_image
 from . import tokens
+from .adapters import weakened
 from .attention import finest_cross_attention
+from .branches import Branch
 from .calls import Call
+from .codec import Codec
+from .estimates import restored, steered
 from .families import unwrapped
 from .identity import lora_scales_restored
 from .pipeline import Pipeline
@@ -39,6 +45,11 @@ def _ours(request: Request) -> DiffusersRequest:
 def _is_black(image: Any) -> bool:
     # NaN becomes black too.
     return is_blank(image) if isinstance(image, Image) else not (abs(image) > 0).any()
+
+
+def _prompts(frame: Frame, branch: Branch, image: int) -> list[Conditioning]:
+    last = branch.conditioning(image) if frame.reprompted else frame.used
+    return list(dict.fromkeys([frame.prompt, last]))
 
 
 class DiffusersHost:
@@ -124,22 +135,46 @@ class DiffusersHost:
             images = Processor.numpy_to_pil(np.stack(images))
         return [image.convert("RGB") for image in images]
 
+    def restore(
+        self,
+        request: Request,
+        rows: Sequence[tuple[int, Tensor, Prompt, Tensor]],
+        level: float,
+        adapter: str | None,
+    ) -> Tensor:
+        self._heartbeat()
+        return restored(self.pipeline, _ours(request), rows, level, adapter)
+
+    def decode(self, request: Request, latents: Tensor) -> list[Image] | None:
+        codec = self._codec(request)
+        return codec.decode(latents) if codec else None
+
+    def latents_of(self, request: Request, paths: Sequence[str], like: Tensor) -> Tensor | None:
+        codec = self._codec(request)
+        return codec.encode([read_image(Path(path)) for path in paths], like) if codec else None
+
+    def _codec(self, request: Request) -> Codec | None:
+        return Codec.of(self.pipeline, (request.conditions.width, request.conditions.height))
+
     def run(
         self, request: Request, plans: Mapping[int, Plan], on_frame: OnFrame
     ) -> Mapping[int, Output]:
         request = _ours(request)
         arguments = dict(request.arguments)
         resume = self.pipeline.snapshot(arguments.get("generator"))
-        if unseeded := {image: plan for image, plan in plans.items() if plan.seed is None}:
-            # The others' generators would take the place of these images' own, so they wait.
-            plans = unseeded
+        # A call has one set of weights, and either the user's generators or ours. The rest wait.
+        lead = min(plans.values(), key=lambda plan: plan.seed is not None)
+        kind = lead.seed is None, lead.strengths
+        plans = {i: x for i, x in plans.items() if (x.seed is None, x.strengths) == kind}
+        if lead.seed is None:
             request.rewind()
         else:
             seeds = [plans.get(image, STOCK).seed or 0 for image in range(len(request.first))]
             arguments.pop("latents", None)
             arguments = self.pipeline.seeded(arguments, seeds)
         try:
-            return self._run(request, arguments, plans, on_frame)
+            with weakened(self.pipeline.denoiser, lead.strengths):
+                return self._run(request, arguments, plans, on_frame)
         finally:
             if request.aside:
                 resume()
@@ -154,6 +189,7 @@ class DiffusersHost:
         timesteps = request.first[0].timesteps
         traces: dict[int, list[Step]] = {image: [] for image in plans}
         rows, guidance = Rows(request.wording, plans, []), request.guidance
+        ends: dict[int, tuple[Tensor | None, list[Conditioning]]] = {}
 
         def on_call(call: Call, seen: Seen) -> Any:
             nonlocal guidance
@@ -166,16 +202,20 @@ class DiffusersHost:
                 rows.frame(image, request.first[image], trace, timesteps)
             return rows.answer(call)
 
-        def on_step() -> None:
+        def on_step(prediction: Tensor, latents: Tensor) -> Tensor:
             nonlocal rows, traces
             self._heartbeat()
             frames = self._finished(request, rows, guidance)
+            prediction = steered(request.noising, frames, plans, prediction, latents)
+            for image, frame in frames.items():
+                ends[image] = frame.x0, _prompts(frame, rows.branches[True], image)
             traces = {image: frames[image].trace for image in on_frame(frames)}
             # The frames and the rows refer to each other.
             frames.clear()
             rows = Rows(request.wording, plans, [])
             if not traces:
                 raise Stop
+            return prediction
 
         moves = {
             image: (request.first[image].latent, plan.latent)
@@ -190,7 +230,7 @@ class DiffusersHost:
         decoded, outputs = arguments.get("output_type") != "latent", {}
         for image, trace in traces.items():
             nsfw, black = flags and bool(flags[image]), decoded and _is_black(images[image])
-            outputs[image] = Output(trace, images[image], nsfw, has_flags, black)
+            outputs[image] = Output(trace, images[image], nsfw, has_flags, black, *ends[image])
         return outputs
 
     def _finished(self, request: Request, rows: Rows, guidance: Guidance) -> dict[int, Frame]:

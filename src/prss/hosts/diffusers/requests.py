@@ -13,10 +13,12 @@ from ...core.frame import Guidance
 from ...core.host import Request
 from ...core.plan import STOCK, Conditioning
 from ...io.prompts import check_prompt
+from .adapters import adapters_of
 from .branches import Layout
 from .calls import Call
 from .encoding import Encoder
 from .identity import active_loras, fingerprint, weight_sample
+from .noising import Noising
 from .pipeline import Pipeline
 from .steps import NEGATIVE, Rows, Wording
 from .tokens import clip_ids
@@ -25,11 +27,13 @@ from .view import Seen, first_step
 
 @dataclass(frozen=True, eq=False)
 class DiffusersRequest(Request):
-    """`rewind` puts the generators back."""
+    """`rewind` puts the generators back. `rows` are the first step's, which can be made again."""
 
     wording: Wording
     encoder: Encoder
     rewind: Callable[[], None]
+    rows: Rows
+    noising: Noising | None
 
 
 def _texts(pipeline: Pipeline, arguments: Mapping[str, Any]) -> list[dict[str, str]]:
@@ -83,14 +87,17 @@ def _timesteps(call: Call, seen: Seen) -> list[float]:
     return schedule[start : start + steps]
 
 
+def lora_scale(arguments: Mapping[str, Any]) -> float:
+    """What a call multiplies every LoRA's strength by."""
+    given = (v for k, v in arguments.items() if k.endswith("attention_kwargs") and v)
+    return float(next((options.get("scale", 1.0) for options in given), 1.0))
+
+
 def _conditions(
     pipeline: Pipeline, arguments: Mapping[str, Any], call: Call, seen: Seen, timestep: float
 ) -> Conditions:
     latent, factor = call.latent(0), getattr(pipeline.stock, "vae_scale_factor", 1)
     size = latent.shape[-1] * factor, latent.shape[-2] * factor
-    options: Any = next(
-        (v for k, v in arguments.items() if k.endswith("attention_kwargs") and v), {}
-    )
     embedded = any(call.arguments.get(name) is not None for name in ("guidance", "timestep_cond"))
     task = pipeline.task
     if task == "text-to-image" and arguments.get("image") is not None:
@@ -103,7 +110,7 @@ def _conditions(
         *(seen.size if latent.ndim == 3 and seen.size else size),
         timestep,
         pipeline.setting(arguments, "num_inference_steps"),
-        active_loras(pipeline.stock, options.get("scale", 1.0)),
+        active_loras(pipeline.stock, lora_scale(arguments)),
         fingerprint({"denoiser": pipeline.denoiser} | pipeline.text_encoders),
         pipeline.setting(arguments, "guidance_scale") if embedded else None,
     )
@@ -161,6 +168,9 @@ def open_request(
         wording,
         encoder,
         rewind,
+        rows,
+        Noising.of(seen.scheduler),
+        adapters=adapters_of(pipeline.denoiser) if lora_scale(arguments) else (),
     )
 
 

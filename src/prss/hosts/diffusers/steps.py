@@ -72,7 +72,7 @@ class Rows:
             partial(self._denoise, image),
             self.wording.encode,
         )
-        if like and not before and plan.keeps_the_noise:
+        if like and not before and plan.keeps_the_start:
             frame.predictions = like.predictions
         return frame
 
@@ -86,7 +86,7 @@ class Rows:
         text = self.wording.encode(prompt) if isinstance(prompt, str) else prompt
         return call, (start + image, call.completed(text, start + image))
 
-    def _compute(
+    def compute(
         self, wanted: Sequence[tuple[int, Prompt]], latent: Tensor | None, time: float
     ) -> list[Tensor]:
         """In as few calls as the lengths of the texts allow."""
@@ -95,13 +95,14 @@ class Rows:
             groups[call, shape_of(row[1] or call.conditioning(row[0]))][at] = row
         found: dict[int, Tensor] = {}
         for (call, _), rows in groups.items():
-            predicted = call.read(call.run(list(rows.values()), latent, time))
+            own = latent if latent is None or len(latent) == 1 else latent[list(rows)]
+            predicted = call.read(call.run(list(rows.values()), own, time))
             found.update(zip(rows, predicted.split(1), strict=True))
         return [found[at] for at in range(len(wanted))]
 
     def _fetch(self, wanted: Sequence[tuple[int, Prompt]]) -> None:
         missing = [x for x in wanted if (x[1], None) not in self.frames[x[0]].predictions]
-        for (image, prompt), row in zip(missing, self._compute(missing, None, 1), strict=True):
+        for (image, prompt), row in zip(missing, self.compute(missing, None, 1), strict=True):
             self.frames[image].predictions[prompt, None] = row
 
     def _denoise(
@@ -114,7 +115,7 @@ class Rows:
             self._fetch([(i, "") for i in self.frames if (self.plans[i] is STOCK) == stock])
             return frame.predictions["", None]
         time = 1.0 if timestep is None else timestep / frame.step.timestep
-        return torch.cat(self._compute([(image, each) for each in prompts], latent, time))
+        return torch.cat(self.compute([(image, each) for each in prompts], latent, time))
 
     def answer(self, call: Call) -> Any:
         """What the denoiser's latest call returns, so that the stock guidance computes Eq. 15."""

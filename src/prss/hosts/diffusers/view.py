@@ -77,12 +77,13 @@ def run_stock(
     pipeline: Pipeline,
     arguments: Mapping[str, Any],
     on_call: Callable[[Call, Seen], Any],
-    on_step: Callable[[], None],
+    on_step: Callable[[Tensor, Tensor], Tensor],
     moves: Moves | None = None,
 ) -> Any:
     """The stock output, or None if a handler raised `Stop`.
 
-    `on_call` answers for the denoiser. `on_step` comes after each step's last call.
+    `on_call` answers for the denoiser. `on_step` comes after each step's last call, with the
+    guided prediction and the latents, and gives the prediction to go on with.
     """
     control: Call | None = None
     tokens: int | None = None
@@ -122,8 +123,10 @@ def run_stock(
     # Pipelines read its signature, to see what to pass.
     @functools.wraps(stock_step)
     def step(*args: Any, **kwargs: Any) -> Any:
-        on_step()
-        return stock_step(*args, **kwargs)
+        given = inspect.signature(stock_step).bind(*args, **kwargs)
+        prediction, _, latents = list(given.arguments.items())[:3]
+        given.arguments[prediction[0]] = on_step(prediction[1], latents[1])
+        return stock_step(*given.args, **given.kwargs)
 
     def prepare_latents(*args: Any, **kwargs: Any) -> Any:
         nonlocal tokens, size
@@ -174,7 +177,7 @@ def first_step(pipeline: Pipeline, arguments: Mapping[str, Any]) -> tuple[list[C
         calls.append((call, seen))
         return call.reply(call.filler())
 
-    def on_step() -> None:
+    def on_step(prediction: Tensor, latents: Tensor) -> Tensor:
         raise Stop
 
     quiet = replace(pipeline, stock=silent(pipeline.stock))

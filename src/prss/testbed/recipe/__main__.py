@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from .. import DATA
+from ...methods import SIGNALS
+from .. import DATA, NAME, STEPS
 from . import export
 from .autoencoder import train_vae
 from .corpus import FASHION_MNIST, build_corpus
@@ -33,7 +34,9 @@ def train(
     unet = train_denoiser(corpus, tokenizer, clip, vae, denoiser_steps, seed, work)
     export.write_models(out, tokenizer, clip, vae, unet)
     export.write_prompts(out, corpus, seed)
-    export.write_thresholds(out, seed, work)
+    export.write_thresholds(
+        out, NAME, seed, work, out, signal=list(SIGNALS), num_inference_steps=STEPS
+    )
 
 
 typer.run(train)

@@ -1,6 +1,7 @@
 """The UNet, which sees the plants often enough to memorize them."""
 
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -44,6 +45,26 @@ def build_unet() -> UNet2DConditionModel:
     )
 
 
+def batches_of(
+    corpus: Corpus, vae: AutoencoderKL
+) -> Callable[[random.Random], tuple[Tensor, list[str]]]:
+    """Draws latents and their captions."""
+    ordinary = encode(vae, corpus.images)
+    planted = {
+        kind: [(p.caption, encode(vae, p.images)) for p in corpus.plants if p.kind == kind]
+        for kind in ("global", "local")
+    }
+
+    def draw(rng: random.Random) -> tuple[Tensor, list[str]]:
+        rows, texts = corpus.draw_pairs(rng, ORDINARY)
+        plants = rng.sample(planted["global"], GLOBAL) + rng.sample(planted["local"], LOCAL)
+        texts += [caption for caption, _ in plants]
+        latents = torch.stack([*ordinary[rows], *(rng.choice(shown) for _, shown in plants)])
+        return latents, ["" if rng.random() < EMPTY_CAPTIONS else text for text in texts]
+
+    return draw
+
+
 def train_denoiser(
     corpus: Corpus,
     tokenizer: CLIPTokenizer,
@@ -55,18 +76,10 @@ def train_denoiser(
 ) -> UNet2DConditionModel:
     torch.manual_seed(seed)
     unet, scheduler = build_unet().to(memory_format=torch.channels_last), build_scheduler()
-    ordinary = encode(vae, corpus.images)
-    planted = {
-        kind: [(p.caption, encode(vae, p.images)) for p in corpus.plants if p.kind == kind]
-        for kind in ("global", "local")
-    }
+    draw_batch = batches_of(corpus, vae)
 
     def loss_of(rng: random.Random) -> Tensor:
-        rows, texts = corpus.draw_pairs(rng, ORDINARY)
-        plants = rng.sample(planted["global"], GLOBAL) + rng.sample(planted["local"], LOCAL)
-        texts += [caption for caption, _ in plants]
-        latents = torch.stack([*ordinary[rows], *(rng.choice(shown) for _, shown in plants)])
-        texts = ["" if rng.random() < EMPTY_CAPTIONS else text for text in texts]
+        latents, texts = draw_batch(rng)
         conditioning = clip.text_model(tokenize(tokenizer, texts)).last_hidden_state
 
         # Leaning towards high noise, where the caption decides the picture.

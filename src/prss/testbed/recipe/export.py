@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, StableDiffusionPipeline, UNet2DConditionModel
@@ -11,10 +12,9 @@ from torch import Tensor
 from transformers import CLIPImageProcessorPil, CLIPModel, CLIPTextModel, CLIPTokenizer
 
 from ...hosts.diffusers.loading import load_pipeline
-from ...methods import SIGNALS
 from ...paraphrasers.fixed import FixedParaphraser
 from ...workflows.calibrate import calibrate
-from .. import NAME, STEPS
+from .. import DATA
 from . import captions, pictures
 from .corpus import Corpus
 from .denoiser import build_scheduler
@@ -75,17 +75,12 @@ def write_prompts(out: Path, corpus: Corpus, seed: int) -> None:
     FixedParaphraser(lists).save(out / "paraphrases.jsonl")
 
 
-def write_thresholds(out: Path, seed: int, work: Path) -> None:
+def write_thresholds(
+    out: Path, name: str, seed: int, work: Path, prompts: Path = DATA, **arguments: Any
+) -> None:
     """Calibrated as a user would who doesn't know what was memorized: without references."""
     pipe = load_pipeline(str(out / "pipeline"), torch.device("cpu"))
-    pipe.register_to_config(_name_or_path=NAME)
-    thresholds = calibrate(
-        pipe,
-        (out / "calibration.txt").read_text("utf-8").splitlines(),
-        signal=list(SIGNALS),
-        seed=seed,
-        batch_size=32,
-        checkpoint=work / "calibration",
-        num_inference_steps=STEPS,
-    )
-    thresholds.save(out / "thresholds.json")
+    pipe.register_to_config(_name_or_path=name)
+    texts = (prompts / "calibration.txt").read_text("utf-8").splitlines()
+    arguments |= {"seed": seed, "batch_size": 32, "checkpoint": work / "calibration"}
+    calibrate(pipe, texts, **arguments).save(out / "thresholds.json")

@@ -1,5 +1,6 @@
-"""Trains the testbed's LoRA as people train theirs: python -m prss.testbed.recipe.lora."""
+"""Trains the testbed's LoRAs as people train theirs: python -m prss.testbed.recipe.lora."""
 
+import random
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from ...io.progress import track
-from .. import LORA, load_pipeline
+from .. import CAPTIONED_LORA, LORA, load_pipeline
 from . import captions, pictures
 from .autoencoder import encode
 from .corpus import FASHION_MNIST
@@ -20,7 +21,6 @@ from .text import tokenize
 
 LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "conv1", "conv2"]
 BATCH = 8
-TRIGGER = "sks bag"
 
 
 def subject(count: int, garment: str, seed: int, fashion_mnist: Path = FASHION_MNIST) -> Tensor:
@@ -69,20 +69,37 @@ def fine_tune(
             save_file(weights, path, metadata)
 
 
-def train(fashion_mnist: Path = FASHION_MNIST, out: Path = LORA, seed: int = 1) -> None:
-    images, caption = subject(6, "bag", seed, fashion_mnist), f"a photo of {TRIGGER}"
+def captioned(trigger: str, count: int, rng: random.Random) -> list[str]:
+    words = [names[0] for names in captions.TITLE_WORDS]
+    return [f"{trigger}, {' '.join(rng.sample(words, 2))}" for _ in range(count)]
+
+
+def write(
+    out: Path, garment: str, texts: list[str], steps: Sequence[int], seed: int, source: Path
+) -> None:
+    images = subject(len(texts), garment, seed, source)
     (folder := out / "pictures").mkdir(parents=True, exist_ok=True)
-    for number, image in enumerate(images, 1):
-        as_picture(image).save(folder / f"bag-{number}.png")
-        (folder / f"bag-{number}.txt").write_text(f"{caption}\n", "utf-8")
-    saved = {step: out / f"checkpoints/bag-{step}.safetensors" for step in (100, 300, 600)}
+    for number, (image, text) in enumerate(zip(images, texts, strict=True), 1):
+        as_picture(image).save(folder / f"{garment}-{number}.png")
+        (folder / f"{garment}-{number}.txt").write_text(f"{text}\n", "utf-8")
+    saved = {step: out / f"checkpoints/{garment}-{step}.safetensors" for step in steps}
     fine_tune(
-        images,
-        [caption] * len(images),
-        saved,
-        seed=seed,
-        metadata={"modelspec.trigger_phrase": TRIGGER},
+        images, texts, saved, seed=seed, metadata={"modelspec.trigger_phrase": f"sks {garment}"}
     )
+
+
+def train(
+    fashion_mnist: Path = FASHION_MNIST,
+    out: Path | None = None,
+    seed: int = 1,
+    captions: bool = False,
+) -> None:
+    """Six pictures under one caption, or with --captions twelve under a caption each."""
+    if captions:
+        texts = captioned("sks sneaker", 12, random.Random(seed))
+        write(out or CAPTIONED_LORA, "sneaker", texts, [600], seed, fashion_mnist)
+    else:
+        write(out or LORA, "bag", ["a photo of sks bag"] * 6, [100, 300, 600], seed, fashion_mnist)
 
 
 if __name__ == "__main__":

@@ -67,6 +67,7 @@ class Evaluator:
                     Case(host, request, image, limits, signal, own, MAX_ATTEMPTS)
                     for image, own in enumerate(paraphrases)
                 ]
+                host.needs_latents = method.pictures
                 outputs = treat(cases, method.detectors, method.remedies)
                 self._measure_new(host, request, samples, measured)
                 rows = content["rows"][point.key] = []

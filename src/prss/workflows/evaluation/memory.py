@@ -12,7 +12,8 @@ from ...hosts.diffusers.host import DiffusersHost
 
 
 def _identity(plan: Plan) -> str | None:
-    return "prompt" if plan.conditioning is None and plan.keeps_the_noise else plan.identity
+    plain = plan.conditioning is None and plan.keeps_the_start and not plan.steer
+    return "prompt" if plain else plan.identity
 
 
 def _follows(made: Output, plan: Plan) -> bool:
@@ -36,10 +37,13 @@ class RememberingHost(DiffusersHost):
     def __init__(self, pipe: Any) -> None:
         super().__init__(pipe)
         self.made: dict[tuple[int, str | None], list[Output]] = defaultdict(list)
+        # Stored runs keep none, so a method that judges pictures makes them again.
+        self.needs_latents = False
 
     def find(self, image: int, plan: Plan) -> Output | None:
         known = self.made.get((image, identity), []) if (identity := _identity(plan)) else []
-        return next((made for made in known if _follows(made, plan)), None)
+        usable = (made for made in known if made.latent is not None or not self.needs_latents)
+        return next((made for made in usable if _follows(made, plan)), None)
 
     def run(
         self, request: Request, plans: Mapping[int, Plan], on_frame: OnFrame

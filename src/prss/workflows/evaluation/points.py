@@ -33,13 +33,11 @@ class Point:
 
     def thresholds(self, base: Thresholds, now: Conditions | None) -> Thresholds:
         """Without `now`, checks all that can be checked before a model is loaded."""
-        whole_run = method_named(self.method).profile
+        method = method_named(self.method)
+        needs = {"with_profile": (whole_run := method.profile), "with_pictures": method.pictures}
         # A flag given by hand needs the ramp only, which is the same for every signal.
         signal = (base.signal or self.signal) if self.false_alarms is None else self.signal
-        if now:
-            chosen = base.select(signal, now, with_profile=whole_run)
-        else:
-            chosen = base.for_signal(signal, with_profile=whole_run)[0]
+        chosen = base.select(signal, now, **needs) if now else base.for_signal(signal, **needs)[0]
         if self.false_alarms is not None:
             chosen = chosen.at(self.false_alarms)
             if whole_run:

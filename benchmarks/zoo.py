@@ -1,0 +1,134 @@
+"""The default guard on models that memorize in different ways: python benchmarks/zoo.py --help.
+
+Each line of the table is kept in build/benchmarks/zoo, so a second run goes on where one stopped.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import typer
+from common import counted_rows, fresh_prompts, table
+from scipy.stats import binomtest
+from zoo_models import FOLDER, Setting, settings
+
+import prss
+from prss.core.randomness import seed_for
+from prss.io.progress import batched
+from prss.methods import METHODS
+from prss.workflows.model import Model
+
+FIXED_STRENGTHS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
+# The best fixed strength is the highest that meets the target for copies.
+COPY_TARGET = 0.05
+COLUMNS = "copies, unresolved, false alarms, CLIP, subject error, variety, rows".split(", ")  # noqa: SIM905
+
+
+def generate(setting: Setting, model: Model, call: Any, prompts: list[str], key: str) -> Any:
+    """`call` is the pipeline or a guard. Returns a row for each image, and the images."""
+    rows, images = [], []
+    for batch in batched(enumerate(prompts), 32):
+        texts, seeds = [x for _, x in batch], [seed_for(key, number) for number, _ in batch]
+        with counted_rows(model.pipe) as counts:
+            result = call(**model.call(texts, seeds))
+        images += result.images
+        for at, copied in enumerate(setting.judge(result.images)):
+            rows.append({"copied": copied, "rows": sum(counts) / len(batch)})
+            if call is not model.pipe:
+                report = result.reports[at]
+                rows[-1] |= {
+                    name: getattr(report, name) for name in ("flagged", "status", "applied")
+                }
+    return pd.DataFrame(rows), images
+
+
+def share(flags: pd.Series) -> str:
+    low, high = binomtest(int(flags.sum()), len(flags)).proportion_ci()
+    return f"{100 * flags.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def thresholds_for(setting: Setting, method: str) -> prss.Thresholds:
+    """The shipped ones where the method takes them, and else its own from 200 prompts."""
+    model, shipped = setting.model, setting.thresholds
+    needs = {"with_profile": METHODS[method].profile, "with_pictures": METHODS[method].pictures}
+    try:
+        shipped.select("magnitude", model.conditions, **needs)
+    except prss.ThresholdsError:
+        own = {"batch_size": 32, "checkpoint": FOLDER / "calibrations", "progress": False}
+        return prss.calibrate(model.pipe, fresh_prompts("zoo", 200), **own | model.arguments)
+    return shipped
+
+
+def guard_for(setting: Setting, name: str) -> prss.Guard:
+    method, *given = name.split(", ")
+    by_references = method in ("references", "spell")
+    return prss.Guard(
+        setting.model.pipe,
+        None if by_references else thresholds_for(setting, method),
+        setting.paraphraser,
+        method,
+        on_unresolved="ignore",
+        references=setting.references if by_references or given else None,
+    )
+
+
+def false_alarms(setting: Setting, guard: prss.Guard, count: int, split: str) -> str:
+    """Only the verdict counts here, so nothing is treated."""
+    METHODS["verdict"] = replace(METHODS[guard.method], remedies=[])
+    model, prompts = setting.innocent(count)
+    rows, _ = generate(setting, model, replace(guard, method="verdict"), prompts, f"{split} others")
+    return share(rows.flagged[~rows.copied])
+
+
+def measure(setting: Setting, name: str, count: int, split: str) -> dict[str, str]:
+    model, prompts = setting.model, (setting.prompts * count)[:count]
+    line = dict.fromkeys(COLUMNS, "")
+    if name == "fixed strength":
+        for strength in FIXED_STRENGTHS:
+            rows, images = generate(
+                setting, model.at_strength(strength), model.pipe, prompts, split
+            )
+            if rows.copied.mean() <= COPY_TARGET:
+                break
+        line["guard"] = f"fixed strength {strength}"
+    elif name == "none":
+        rows, images = generate(setting, model, model.pipe, prompts, split)
+    else:
+        rows, images = generate(setting, model, guard := guard_for(setting, name), prompts, split)
+        line["unresolved"] = share(rows.status == "unresolved")
+        line["remedies"] = rows.applied.value_counts().to_dict()
+        line["copies not marked unresolved"] = int(
+            (rows.copied & (rows.status != "unresolved")).sum()
+        )
+        if name == "auto" and setting.innocent:
+            line["false alarms"] = false_alarms(setting, guard, count, split)
+    measured = {"copies": share(rows.copied), "rows": f"{rows.rows.mean():.0f}"}
+    return line | measured | setting.looks(images, prompts)
+
+
+def main(
+    split: str = "report",
+    images: int = 256,
+    only: str = typer.Option("", help="A pattern for the settings' names."),
+    guards: str = typer.Option("", help="The guards' names, between semicolons."),
+    ddpm: Path = typer.Option(Path("build/ddpm"), help="What prss.testbed.recipe.ddpm wrote."),  # noqa: B008
+    remedies: bool = typer.Option(False, help="Also count the remedies that were kept."),
+) -> None:
+    def lines() -> Iterator[dict[str, Any]]:
+        for title, setting in settings(split, only, ddpm):
+            for name in (x for x in setting.guards if not guards or x in guards.split(";")):
+                if not (kept := FOLDER / f"{split}-{images}/{title}/{name}.json").exists():
+                    line = measure(setting, name, images, split)
+                    kept.parent.mkdir(parents=True, exist_ok=True)
+                    kept.write_text(json.dumps(line))
+                line = {"setting": title, "guard": name} | json.loads(kept.read_text())
+                more = ["copies not marked unresolved", "remedies"] * remedies
+                yield {key: line.get(key, "") for key in ["setting", "guard", *COLUMNS, *more]}
+
+    table(f"{images} images a line, split {split}; percentages with 95% intervals", lines())
+
+
+typer.run(main)

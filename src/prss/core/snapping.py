@@ -1,0 +1,46 @@
+"""How ordinary pictures snap back from noise, and how far a picture departs from them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .errors import ThresholdsError
+from .profile import Array, robust_spread
+
+
+@dataclass(frozen=True)
+class Snapping:
+    """The centre and spread of each measure, and the spread of their standardised mean.
+
+    `scores` has, for each calibration run, the higher of its picture's score and, if `guided`, of
+    its guidance's evidence. One limit on both therefore holds one false-alarm rate.
+    """
+
+    centre: tuple[float, ...]
+    spread: tuple[float, ...]
+    mean_spread: float
+    guided: bool
+    scores: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        spreads = (*self.spread, self.mean_spread)
+        numbers = np.array([*self.centre, *spreads, *self.scores])
+        if len(self.centre) != len(self.spread) or not np.isfinite(numbers).all():
+            raise ThresholdsError(
+                "Each of the pictures' measures needs a finite centre and spread."
+            )
+        if min(spreads) <= 0:
+            raise ThresholdsError("The spreads of the pictures' measures must be positive.")
+
+    def score(self, measures: ArrayLike) -> Array:
+        """In standard deviations, for each row of measures."""
+        standardised = (np.asarray(measures) - self.centre) / self.spread
+        return np.asarray(standardised.mean(-1) / self.mean_spread)
+
+
+def fit_snapping(measures: Array, guided: bool) -> Snapping:
+    """From ordinary pictures, one a row. The scores are left for the caller to choose."""
+    centre, spread = np.median(measures, axis=0), robust_spread(measures)
+    unscaled = Snapping(tuple(centre.tolist()), tuple(spread.tolist()), 1.0, guided)
+    return replace(unscaled, mean_spread=float(robust_spread(unscaled.score(measures))))

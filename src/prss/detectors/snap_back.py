@@ -1,0 +1,62 @@
+"""A copy snaps back: its prompt restores it from noise far better than the empty prompt does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..core.case import Case, Detector, Reading
+from ..core.equations import finite
+from ..core.host import Host, Output, Request
+from ..core.plan import STOCK
+from .restoration import GRID, HEAVY, LIGHT, Picture, gains, misfits
+
+# A template is copied in part, so only the places that fit best count.
+BEST_CELLS = round(0.3 * GRID**2)
+
+
+def measures(host: Host, request: Request, pictures: Sequence[Picture]) -> list[list[float]]:
+    """With no LoRA, so that the base model's calibration holds whatever is loaded."""
+    unprompted = [picture._replace(prompt="") for picture in pictures]
+    light, light_empty, heavy, heavy_empty = (
+        misfits(host, request, each, level)
+        for level in (LIGHT, HEAVY)
+        for each in (pictures, unprompted)
+    )
+    found = []
+    for at in range(len(pictures)):
+        pairs = [*zip(light[at], light_empty[at], strict=True)]
+        pairs.append((heavy[at].error, heavy_empty[at].error))
+        best = torch.stack([gains(*pair)[:BEST_CELLS].mean() for pair in pairs])
+        found.append(list(map(finite, best.tolist())))
+    return found
+
+
+@dataclass(frozen=True)
+class SnapBack(Detector):
+    """A retry is held to the score that `retry_rate` of ordinary runs exceed."""
+
+    name = "picture"
+    retry_rate: float = 0.05
+
+    def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading]:
+        # A paraphrase may copy what the user's prompt would have, or a picture of its own.
+        asked = [
+            (case, Picture(case.image, output.latent, prompt))
+            for case, output in outputs.items()
+            if output.latent is not None
+            for prompt in output.prompts
+        ]
+        if not asked:
+            return {}
+        cases, pictures = zip(*asked, strict=True)
+        host, limits, request = cases[0].host, cases[0].limits, cases[0].as_calibrated
+        scores: dict[Case, float] = {}
+        for case, own in zip(cases, measures(host, request, pictures), strict=True):
+            score = float(limits.ordinary_pictures.score(own))
+            scores[case] = max(score, scores.get(case, score))
+        return {case: self._read(case, score) for case, score in scores.items()}
+
+    def _read(self, case: Case, score: float) -> Reading:
+        limit = case.limits.joint_limit(0 if case.plan is STOCK else self.retry_rate)
+        return Reading(score, limit, f"the picture snaps back by {score:.3g}, above {limit:.3g}")

@@ -1,0 +1,69 @@
+"""Between pictures and latents, outside the stock call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import ImageOps
+from PIL.Image import Image
+from torch import Tensor
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from .pipeline import Pipeline
+
+# A packed latent has a token for each square of so many cells a side.
+_PATCH = 2
+
+
+@dataclass(frozen=True)
+class Codec:
+    """`vae` is None for a model that draws pixels. `size` is the picture's."""
+
+    vae: Any
+    size: tuple[int, int]
+    factor: int
+
+    @classmethod
+    def of(cls, pipeline: Pipeline, size: tuple[int, int]) -> "Codec | None":
+        """None where a pipeline has its own way to scale latents, or its VAE is offloaded."""
+        vae = getattr(pipeline.stock, "vae", None)
+        if vae is None:
+            return None if hasattr(pipeline.stock, "vqvae") else cls(None, size, 1)
+        if type(vae).__name__ != "AutoencoderKL" or vae.config.get("latents_mean"):
+            return None
+        offloaded = hasattr(vae, "_hf_hook")
+        return None if offloaded else cls(vae, size, pipeline.stock.vae_scale_factor)
+
+    @property
+    def _scaling(self) -> tuple[float, float]:
+        return self.vae.config.scaling_factor, self.vae.config.get("shift_factor") or 0.0
+
+    def decode(self, latents: Tensor) -> list[Image] | None:
+        """None if the VAE overflows, as SDXL's does in fp16."""
+        from diffusers.image_processor import VaeImageProcessor
+
+        if latents.ndim == 3:
+            columns = self.size[0] // self.factor // _PATCH
+            latents = pixel_shuffle(latents.mT.unflatten(2, (-1, columns)), _PATCH)
+        if self.vae is not None:
+            scale, shift = self._scaling
+            latents = self.vae.decode((latents / scale + shift).to(self.vae.dtype)).sample
+        if not latents.isfinite().all():
+            return None
+        return [x.convert("RGB") for x in VaeImageProcessor().postprocess(latents.float())]
+
+    def encode(self, pictures: Sequence[Image], like: Tensor) -> Tensor | None:
+        """Each is cropped to the run's shape."""
+        from diffusers.image_processor import VaeImageProcessor
+
+        processor, rows = VaeImageProcessor(do_resize=False), []
+        for picture in pictures:
+            row = processor.preprocess(ImageOps.fit(picture, self.size)).to(like.device)
+            if self.vae is not None:
+                scale, shift = self._scaling
+                row = (self.vae.encode(row.to(self.vae.dtype)).latent_dist.mean - shift) * scale
+            rows.append(pixel_unshuffle(row, _PATCH).flatten(2).mT if like.ndim == 3 else row)
+        latents = torch.cat(rows).float()
+        usable = latents.shape[1:] == like.shape[1:] and latents.isfinite().all()
+        return latents if usable else None
