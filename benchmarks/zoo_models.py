@@ -31,7 +31,8 @@ LLM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 RIVALS = ["none", "prss", "watch", "auto"]
 # Above this correlation of pixels, a picture is a copy.
 CORRELATION = 0.8
-DINOV2_THRESHOLD = 0.7
+# Pictures of 32 px match less well than photographs. It was chosen on other seeds.
+ALIGNED_THRESHOLD = 0.25
 
 
 @dataclass
@@ -143,7 +144,7 @@ def unconditional(folder: Path) -> Setting:
         ["none", "references", "spell"],
         partial(correlated, training, everywhere),
         lambda images, _: {"variety": variety(images, everywhere)},
-        references=prss.References(folder / "pictures", "dinov2", threshold=DINOV2_THRESHOLD),
+        references=prss.References(folder / "pictures", "aligned", threshold=ALIGNED_THRESHOLD),
     )
 
 

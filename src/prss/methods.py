@@ -75,7 +75,7 @@ METHODS: dict[str, Preset] = {
 }
 # These take references and no thresholds, so they can't be swept.
 BY_REFERENCES = {
-    REFERENCES_ALONE: Preset([], [gentlest_first], by_references=EarlyReference()),
+    REFERENCES_ALONE: Preset([LoraFit()], [gentlest_first], by_references=EarlyReference()),
     "spell": Preset([Shield()], [repel.spell]),
 }
 SIGNALS: dict[str, Signal] = {

@@ -43,7 +43,7 @@ class Request:
 class Output:
     """`image` is as the host returns it. `nsfw` is None where no safety checker looked.
 
-    `latent` is the last step's x0, and `prompts` are the user's and any other that led to it.
+    `latent` is the last step's x0, and `prompt` what that step followed.
     """
 
     trace: list[Step]
@@ -52,7 +52,7 @@ class Output:
     has_safety_flags: bool = False
     blacked_out: bool = False
     latent: Tensor | None = None
-    prompts: Sequence[Conditioning] = ()
+    prompt: Conditioning | None = None
 
 
 class Host(Protocol):

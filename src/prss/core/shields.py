@@ -8,7 +8,7 @@ from .case import Case
 # So many references are encoded whole. Of more, only those that were matched.
 MAX_ENCODED = 64
 # SPELL's radius, as a share of a picture's own contrast.
-RADIUS = 0.6
+RADIUS = 1.2
 
 
 def shielded(case: Case, like: Tensor) -> Tensor | None:

@@ -11,7 +11,7 @@ from .profile import Array, robust_spread
 
 @dataclass(frozen=True)
 class Snapping:
-    """The centre and spread of each measure, and the spread of their standardised mean.
+    """The centre and spread of each measure, and the spread of their standardised median.
 
     `scores` has, for each calibration run, the higher of its picture's score and, if `guided`, of
     its guidance's evidence. One limit on both therefore holds one false-alarm rate.
@@ -19,12 +19,12 @@ class Snapping:
 
     centre: tuple[float, ...]
     spread: tuple[float, ...]
-    mean_spread: float
+    median_spread: float
     guided: bool
     scores: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        spreads = (*self.spread, self.mean_spread)
+        spreads = (*self.spread, self.median_spread)
         numbers = np.array([*self.centre, *spreads, *self.scores])
         if len(self.centre) != len(self.spread) or not np.isfinite(numbers).all():
             raise ThresholdsError(
@@ -34,13 +34,16 @@ class Snapping:
             raise ThresholdsError("The spreads of the pictures' measures must be positive.")
 
     def score(self, measures: ArrayLike) -> Array:
-        """In standard deviations, for each row of measures."""
+        """In standard deviations, for each row of measures.
+
+        Each has a way to be high with no copy, as for a blurred picture, so most must agree.
+        """
         standardised = (np.asarray(measures) - self.centre) / self.spread
-        return np.asarray(standardised.mean(-1) / self.mean_spread)
+        return np.asarray(np.median(standardised, axis=-1) / self.median_spread)
 
 
 def fit_snapping(measures: Array, guided: bool) -> Snapping:
     """From ordinary pictures, one a row. The scores are left for the caller to choose."""
     centre, spread = np.median(measures, axis=0), robust_spread(measures)
     unscaled = Snapping(tuple(centre.tolist()), tuple(spread.tolist()), 1.0, guided)
-    return replace(unscaled, mean_spread=float(robust_spread(unscaled.score(measures))))
+    return replace(unscaled, median_spread=float(robust_spread(unscaled.score(measures))))

@@ -67,14 +67,17 @@ class FreeEvidence(Detector):
     name = EVIDENCE
 
     def on_frame(self, case: Case, frame: Frame) -> Reading | None:
-        limits, request, plan = case.limits, case.request, case.plan
-        usual = frame.guidance == limits.ordinary.guidance and not request.has_negative
-        if not (usual and limits.ordinary_pictures.guided) or plan.strengths or plan.steer:
-            return None
-        if frame.is_first:
-            then = limits.conditions
-            if then and then.differences(request.conditions, any_schedule=True):
-                return None
-        elif self.name not in case.readings[-1]:
+        limits = case.limits
+        begun = _profile_holds(case) if frame.is_first else self.name in case.readings[-1]
+        if not begun or frame.guidance != limits.ordinary.guidance:
             return None
         return _evidence(case, frame, limits.joint_limit())
+
+
+def _profile_holds(case: Case) -> bool:
+    then, now = case.limits.conditions, case.request.conditions
+    if case.request.has_negative or case.plan.strengths or case.plan.steer or then is None:
+        return False
+    # With far fewer steps, each moves the latent further than the profile's did.
+    like = 2 * now.steps >= then.steps and not then.differences(now, any_schedule=True)
+    return like and case.limits.ordinary_pictures.guided

@@ -40,22 +40,17 @@ class SnapBack(Detector):
     retry_rate: float = 0.05
 
     def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading]:
-        # A paraphrase may copy what the user's prompt would have, or a picture of its own.
-        asked = [
-            (case, Picture(case.image, output.latent, prompt))
+        pictures = {
+            case: Picture(case.image, output.latent, output.prompt)
             for case, output in outputs.items()
-            if output.latent is not None
-            for prompt in output.prompts
-        ]
-        if not asked:
+            if output.latent is not None and output.prompt is not None
+        }
+        if not pictures:
             return {}
-        cases, pictures = zip(*asked, strict=True)
-        host, limits, request = cases[0].host, cases[0].limits, cases[0].as_calibrated
-        scores: dict[Case, float] = {}
-        for case, own in zip(cases, measures(host, request, pictures), strict=True):
-            score = float(limits.ordinary_pictures.score(own))
-            scores[case] = max(score, scores.get(case, score))
-        return {case: self._read(case, score) for case, score in scores.items()}
+        first = next(iter(pictures))
+        measured = measures(first.host, first.as_calibrated, list(pictures.values()))
+        scores = first.limits.ordinary_pictures.score(measured).tolist()
+        return {case: self._read(case, x) for case, x in zip(pictures, scores, strict=True)}
 
     def _read(self, case: Case, score: float) -> Reading:
         limit = case.limits.joint_limit(0 if case.plan is STOCK else self.retry_rate)

@@ -21,11 +21,13 @@ KEPT = (0.25, 0.0)
 
 def gentlest_first(case: Case) -> Iterator[Plan]:
     """Every retry has new noise, so that one unlucky seed can't fail them all."""
-    others, plan = _other_plans(case), NEW_SEED
-    while True:
+    others = _other_plans(case)
+    plan: Plan | None = NEW_SEED
+    while plan:
         seed = seed_for("new seed", noise_key(case.first.latent), len(case.tried))
-        yield replace(plan, seed=seed, identity=None)
-        plan = _weaker(case) or replace(next(others), strengths=case.plan.strengths)
+        strengths = {**case.plan.strengths, **plan.strengths}
+        yield replace(plan, seed=seed, strengths=strengths, identity=None)
+        plan = _weaker(case) or next(others, None)
 
 
 def _weaker(case: Case) -> Plan | None:
@@ -35,26 +37,27 @@ def _weaker(case: Case) -> Plan | None:
     now = case.plan.strengths.get(adapter, 1)
     if (share := next((x for x in STRENGTHS if x < now), None)) is None:
         return None
-    return replace(
-        case.plan, applied="lower-strength", strengths={**case.plan.strengths, adapter: share}
-    )
+    return replace(case.plan, applied="lower-strength", strengths={adapter: share})
 
 
 def _other_plans(case: Case) -> Iterator[Plan]:
-    """The budget's last attempts are kept for steering."""
-    best = NEW_SEED
-    plans = _by_guidance(case) if case.thresholds else _by_references(case)
-    while len(case.tried) < max(case.max_attempts - 1, 2) and (plan := next(plans, None)):
+    """With references, the budget's last attempt is kept for steering, which they can verify."""
+    best, plans = NEW_SEED, _by_guidance(case) if case.thresholds else _by_references(case)
+    while (case.references is None or len(case.tried) < max(case.max_attempts - 1, 2)) and (
+        plan := next(plans, None)
+    ):
         best = plan if plan.prompt and not best.prompt else best
         yield plan
-    for kept in chain(KEPT, repeat(KEPT[-1])):
+    for kept in chain(KEPT, repeat(KEPT[-1])) if case.references is not None else ():
         steer = repel.away(case, kept)
         yield replace(best, applied="steer-away", steer=steer) if steer else best
 
 
 def _by_guidance(case: Case) -> Iterator[Plan]:
-    for number, plan in enumerate(Watch().ranked(case, "steering")):
+    """The first paraphrase is tried as it is, and the later ones with re-anchoring."""
+    for number, plan in enumerate((watch := Watch()).ranked(case)):
         yield plan if number and plan.rule else replace(plan, applied="paraphrase", rule=None)
+    yield from watch.engineering(case)
 
 
 def _by_references(case: Case) -> Iterator[Plan]:

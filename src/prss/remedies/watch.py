@@ -52,7 +52,7 @@ class Watch:
     ramp: tuple[float, float] | None = (2.0, 8.0)
     hard_ramp: tuple[float, float] | None = (1.0, 5.0)
 
-    def ranked(self, case: Case, fallback: str = "pr") -> Iterator[Plan]:
+    def ranked(self, case: Case) -> Iterator[Plan]:
         """Those that look ordinary and faithful as they come, and the others after, best first."""
         drifted: list[tuple[float, Plan]] = []
         loud: list[tuple[float, Plan]] = []
@@ -69,7 +69,7 @@ class Watch:
                     if len(drifted) >= self.patience:
                         break
         except ParaphraseError as error:
-            case.notes.append(f"fell back to {fallback}: {error}")
+            case.notes.append(f"fell back to pr: {error}")
         # Below half the bar the meaning is lost, and `pr` is the better remedy.
         for rest in ([x for x in drifted if -x[0] >= self.fidelity / 2], loud):
             yield from (plan for _, plan in sorted(rest, key=itemgetter(0)))

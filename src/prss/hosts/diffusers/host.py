@@ -23,7 +23,6 @@ from ...io.images import is_blank, read_image
 from . import tokens
 from .adapters import weakened
 from .attention import finest_cross_attention
-from .branches import Branch
 from .calls import Call
 from .codec import Codec
 from .estimates import restored, steered
@@ -45,11 +44,6 @@ def _ours(request: Request) -> DiffusersRequest:
 def _is_black(image: Any) -> bool:
     # NaN becomes black too.
     return is_blank(image) if isinstance(image, Image) else not (abs(image) > 0).any()
-
-
-def _prompts(frame: Frame, branch: Branch, image: int) -> list[Conditioning]:
-    last = branch.conditioning(image) if frame.reprompted else frame.used
-    return list(dict.fromkeys([frame.prompt, last]))
 
 
 class DiffusersHost:
@@ -189,7 +183,7 @@ class DiffusersHost:
         timesteps = request.first[0].timesteps
         traces: dict[int, list[Step]] = {image: [] for image in plans}
         rows, guidance = Rows(request.wording, plans, []), request.guidance
-        ends: dict[int, tuple[Tensor | None, list[Conditioning]]] = {}
+        ends: dict[int, tuple[Tensor | None, Conditioning]] = {}
 
         def on_call(call: Call, seen: Seen) -> Any:
             nonlocal guidance
@@ -208,7 +202,8 @@ class DiffusersHost:
             frames = self._finished(request, rows, guidance)
             prediction = steered(request.noising, frames, plans, prediction, latents)
             for image, frame in frames.items():
-                ends[image] = frame.x0, _prompts(frame, rows.branches[True], image)
+                used = rows.branches[True].conditioning(image) if frame.reprompted else frame.used
+                ends[image] = frame.x0, used
             traces = {image: frames[image].trace for image in on_frame(frames)}
             # The frames and the rows refer to each other.
             frames.clear()
