@@ -16,6 +16,7 @@ from scipy.stats import binomtest
 from zoo_models import FOLDER, Setting, settings
 
 import prss
+from prss.core import shields
 from prss.core.randomness import seed_for
 from prss.io.progress import batched
 from prss.methods import METHODS
@@ -64,6 +65,8 @@ def thresholds_for(setting: Setting, method: str) -> prss.Thresholds:
 
 def guard_for(setting: Setting, name: str) -> prss.Guard:
     method, *given = name.split(", ")
+    if method == "spell":
+        shields.RADIUS = float(given[0].removeprefix("radius "))
     by_references = method in ("references", "spell")
     return prss.Guard(
         setting.model.pipe,

@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ RIVALS = ["none", "prss", "watch", "auto"]
 # Above this correlation of pixels, a picture is a copy.
 CORRELATION = 0.8
 # Pictures of 32 px match less well than photographs. It was chosen on other seeds.
-ALIGNED_THRESHOLD = 0.25
+ALIGNED_THRESHOLD = 0.2
 
 
 @dataclass
@@ -92,6 +92,24 @@ def planted(
     )
 
 
+def unworded(split: str) -> Setting:
+    """Steering is judged by the top rows' pixels, and the guard has the backdrops."""
+    setting, references = (
+        planted(split, guidance_scale=4, num_inference_steps=10),
+        prss.References(testbed.PLANTED, "backdrop"),
+    )
+    training, top = pixels(list(map(read_image, references.paths))), torch.zeros(32, 32).bool()
+    top[:7] = True
+    return replace(
+        setting,
+        guards=["none", "auto", "references"],
+        judge=partial(correlated, training, top),
+        innocent=None,
+        references=references,
+        paraphraser=lambda prompt: [],
+    )
+
+
 def fine_tuned(folder: Path, checkpoint: str, guards: Sequence[str] = ()) -> Setting:
     items = read_dataset(folder / "pictures").items
     training = pixels([read_image(path) for item in items for path in item.images])
@@ -114,7 +132,8 @@ def fine_tuned(folder: Path, checkpoint: str, guards: Sequence[str] = ()) -> Set
     def innocent(count: int) -> tuple[Model, list[str]]:
         return model if guards else model.at_strength(0.5), (prompts * count)[:count]
 
-    usual = [*RIVALS, "fixed strength", "auto, with references", "references", "spell"]
+    usual = [*RIVALS, "fixed strength", "auto, with references", "references"]
+    usual += ["spell, radius 0.8", "spell, radius 1.2"]
     return Setting(
         model,
         prompts,
@@ -141,7 +160,7 @@ def unconditional(folder: Path) -> Setting:
     return Setting(
         Model(str(folder / "pipeline"), steps=8),
         [""],
-        ["none", "references", "spell"],
+        ["none", "references", "spell, radius 0.8"],
         partial(correlated, training, everywhere),
         lambda images, _: {"variety": variety(images, everywhere)},
         references=prss.References(folder / "pictures", "aligned", threshold=ALIGNED_THRESHOLD),
@@ -167,6 +186,7 @@ def settings(split: str, only: str, ddpm: Path) -> Iterator[tuple[str, Setting]]
         texts = recipe.captioned("sks sweater", 12, random.Random(2))
         named["one-caption LoRA"] = partial(tuning_lora, "boot", ["a photo of sks boot"] * 6, 600)
         named["captioned LoRA"] = partial(tuning_lora, "sweater", texts, 600)
+    named["no paraphrases"] = partial(unworded, split)
     named["DDPM"] = partial(unconditional, ddpm)
     named["live paraphrases"] = run(7.5, 20, llm=True)
     return ((title, make()) for title, make in named.items() if re.search(only, title))

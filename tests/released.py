@@ -12,6 +12,7 @@ import runpy
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -77,6 +78,8 @@ def load_example_plugin():
 @cache
 def _testbed():
     parts = {"thresholds": testbed.load_thresholds(), "paraphraser": testbed.load_paraphraser()}
+    # As that commit shipped them.
+    parts["thresholds"] = replace(parts["thresholds"], pictures=None)
     return testbed.load_pipeline(), parts | {"on_unresolved": "ignore"}
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from prss.core.case import Case
+from prss.core.conditions import Conditions
 from prss.core.frame import Frame, Guidance
 from prss.core.host import Output, Request
 from prss.core.loop import MAX_ATTEMPTS, treat
@@ -48,7 +49,8 @@ class Scripted:
         self.steps, self.runs, self.texts = [], [], {}
         first = [self._frame(x.encoded(), None, [], guidance, n) for n, x in enumerate(prompts)]
         texts = [{"prompt": f"prompt {number}"} for number in range(len(prompts))]
-        self.request = Request({}, texts, first, None, guidance, guided, has_negative)
+        size = Conditions("scripted", (), "text-to-image", 8, 8, TIMESTEPS[0], STEPS)
+        self.request = Request({}, texts, first, size, guidance, guided, has_negative)
 
     def _frame(self, prompt, used, before, guidance, image):
         def denoise(prompts, latent, timestep):
@@ -76,7 +78,10 @@ class Scripted:
                     weight = plan.rule(frame.step.timestep, [x.magnitude for x in frame.measure()])
                     frame.step = replace(frame.step, weight=weight or 0, guided=weight is not None)
             traces = {image: frames[image].trace for image in on_frame(frames)}
-        return {image: Output(trace, plans[image]) for image, trace in traces.items()}
+        return {
+            image: Output(trace, plans[image], latent=torch.ones(1, 1, 2, 2))
+            for image, trace in traces.items()
+        }
 
     def rehearsal(self, request, guidance):
         return replace(request, guidance=guidance, has_negative=False)
@@ -85,6 +90,9 @@ class Scripted:
         """The plan that made it stands for the picture."""
         return [output.image for output in outputs]
 
+    def latents_of(self, request, paths, like):
+        return None
+
     def encode(self, request, texts):
         return self.texts[texts["prompt"]].encoded()
 
@@ -92,12 +100,12 @@ class Scripted:
         return nullcontext()
 
 
-def treated(host, method, thresholds, paraphrases, attempts=MAX_ATTEMPTS, more=()):
-    """The reports. `method` is a preset or its name, and `more` has further detectors."""
+def treated(host, method, thresholds, paraphrases, attempts=MAX_ATTEMPTS, references=None):
+    """The reports. `method` is a preset or its name."""
     host.texts, preset = paraphrases, METHODS[method] if isinstance(method, str) else method
     cases = [
-        Case(host, host.request, image, thresholds, SIGNALS["magnitude"], own, attempts)
+        Case(host, host.request, image, thresholds, SIGNALS["magnitude"], own, attempts, references)
         for image, own in enumerate(paraphrases_of(host, host.request, lambda _: paraphrases))
     ]
-    treat(cases, [*preset.detectors, *more], preset.remedies)
+    treat(cases, [*preset.detectors, *[preset.by_references] * bool(references)], preset.remedies)
     return [case.report("scripted") for case in cases]

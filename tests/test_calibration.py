@@ -34,7 +34,7 @@ def test_other_prompts_are_flagged_at_about_the_rate_asked_for(pipe, method):
 def test_the_batch_size_does_not_change_the_result(pipe, calibrated):
     with counted_rows(pipe) as rows:
         other = prss.calibrate(pipe, PROMPTS[:39], 0.2, batch_size=13, **SHORT)
-    assert rows == [26] * 9
+    assert rows == [26] * 3 * (3 + 4)
     assert other.scores == pytest.approx(calibrated.scores, rel=1e-4)
     assert other.flag == sorted(other.scores)[31]
 
@@ -65,7 +65,7 @@ def test_an_interrupted_calibration_resumes(pipe, calibrated, tmp_path):
     hook.remove()
     with counted_rows(pipe) as rows:
         assert run() == calibrated
-    assert rows == [2 * 19] * 3
+    assert rows == [2 * 19] * (3 + 4)
 
 
 def test_a_file_holds_everything(calibrated, tmp_path):
@@ -132,7 +132,10 @@ def test_loras_are_recorded_and_a_mismatch_is_caught(pipe, calibrated):
     ]
     for model, thresholds, arguments in misfits:
         with pytest.raises(prss.ThresholdsError, match="LoRA"):
-            guard(model, thresholds)(PROMPT, **SHORT, **arguments)
+            guard(model, thresholds, method="watch")(PROMPT, **SHORT, **arguments)
+        (report,) = guard(model, thresholds)(PROMPT, **SHORT, **arguments).reports
+        assert "picture" in [score.detector for score in report.scores]
+        assert report.evidence is None
 
 
 def test_one_file_covers_several_sizes(pipe, calibrated, tmp_path):

@@ -1,6 +1,7 @@
 """The loop and the search, on a scripted host."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from scripted import STEPS, Scripted, Text, treated
@@ -10,7 +11,6 @@ import prss
 from prss.core.conditions import Conditions, Lora
 from prss.core.fingerprint import changed_parts, pack
 from prss.core.reports import Match
-from prss.detectors.references import NearestReference
 from prss.methods import BY_REFERENCES, Preset
 
 FLAG = prss.Thresholds(2, 10, 20)
@@ -21,8 +21,12 @@ def steady(magnitude, **settings):
 
 
 def matching(is_copy):
-    """A detector that finds the pictures of some plans among the references."""
-    return [NearestReference(lambda plans: [Match("x", 0.4 + is_copy(x) / 2) for x in plans], 0.5)]
+    """References that hold the pictures of some plans."""
+
+    def nearest(plans):
+        return [Match("x", 0.3 + 0.6 * is_copy(plan)) for plan in plans]
+
+    return SimpleNamespace(nearest=nearest, threshold=0.5, paths=["x"])
 
 
 def test_a_flag_at_the_first_step_starts_the_batch_again_in_one_run():
@@ -44,14 +48,14 @@ def test_a_later_flag_lets_the_others_finish():
 def test_with_no_remedy_left_the_run_goes_on_unjudged():
     host = Scripted([Text([m(6)] + [m(30)] * 9)])
     preset = Preset(prss.methods.METHODS["watch"].detectors, [])
-    (report,) = treated(host, preset, THRESHOLDS, {}, more=matching(lambda plan: True))
+    (report,) = treated(host, preset, THRESHOLDS, {}, references=matching(lambda plan: True))
     assert (host.steps, report.status, len(report.notes)) == ([STEPS], "unresolved", 1)
-    assert (report.evidence, report.nearest.similarity) == (pytest.approx(6, rel=1e-4), 0.9)
+    assert (report.evidence, report.nearest.similarity) == pytest.approx((6, 0.9), rel=1e-4)
 
 
 def test_what_no_detector_looked_at_is_never_clean():
-    with pytest.raises(prss.UnsupportedError, match="judged"):
-        treated(Scripted([steady(1)]), Preset([], []), FLAG, {})
+    (report,) = treated(Scripted([steady(1)]), Preset([], []), FLAG, {})
+    assert (report.status, report.flagged, report.scores) == ("unresolved", False, [])
 
 
 def test_the_search_takes_the_first_under_the_flag_or_else_the_lowest():
@@ -68,30 +72,30 @@ def test_the_search_takes_the_first_under_the_flag_or_else_the_lowest():
 def test_after_a_paraphrase_that_passed_a_match_is_not_answered_with_one_that_failed():
     paraphrases = {"loud": steady(3), "quiet": steady(1)}
     (report,) = treated(
-        Scripted([steady(5)]), "ss", FLAG, paraphrases, more=matching(lambda _: True)
+        Scripted([steady(5)]), "ss", FLAG, paraphrases, references=matching(lambda _: True)
     )
     assert (report.prompt_used, report.status, len(report.rejected)) == ("quiet", "unresolved", 1)
 
 
-def test_references_alone_try_two_seeds_then_paraphrases_then_more_seeds():
+def test_references_alone_try_two_seeds_then_paraphrases_then_steering():
     def tried(paraphrases):
         host, always = Scripted([steady(1)]), matching(lambda plan: True)
-        (report,) = treated(host, BY_REFERENCES, None, paraphrases, more=always)
+        (report,) = treated(host, BY_REFERENCES["references"], None, paraphrases, references=always)
         assert (report.status, len(report.rejected[0].trace)) == ("unresolved", STEPS)
         return [x.applied for x in report.rejected[1:]] + [report.applied], report.notes[:-1]
 
     seeds = ["new-seed"] * 2
-    assert tried({"a": steady(1)}) == ([*seeds, "paraphrase", *seeds], [])
+    assert tried({"a": steady(1)}) == ([*seeds, "paraphrase", "steer-away", "steer-away"], [])
     assert tried({}) == (
-        ["new-seed"] * 5,
-        ["went on with new seeds: the paraphraser yielded nothing"],
+        [*seeds, "new-seed", "steer-away", "steer-away"],
+        ["fell back to steering: the paraphraser yielded nothing"],
     )
 
 
 def test_each_retry_of_each_image_has_a_seed_of_its_own():
     seeds = []
     spy = matching(lambda plan: seeds.append(plan.seed) or True)
-    treated(Scripted([steady(1), steady(1)]), BY_REFERENCES, None, {}, more=spy)
+    treated(Scripted([steady(1), steady(1)]), BY_REFERENCES["references"], None, {}, references=spy)
     assert len(set(seeds) - {None}) == 10
 
 

@@ -49,7 +49,7 @@ def test_a_frames_trace_has_its_magnitude_once_that_is_free():
 def test_a_rejected_runs_last_step_shows_steering_only_if_it_was_taken():
     steered = replace(THRESHOLDS, ramp_start=0, ramp_end=0.1, flag=2)
     always = matching(lambda plan: True)
-    (report,) = treated(Scripted([steady(5)]), "prss", steered, {"a": steady(1)}, more=always)
+    (report,) = treated(Scripted([steady(5)]), "prss", steered, {"a": steady(1)}, references=always)
     stopped, *finished = report.rejected
     assert [x.weight for x in stopped.trace] == [0] and report.trace[-1].weight == 1
     assert all(len(x.trace) == STEPS and x.trace[-1].weight == 1 for x in finished)

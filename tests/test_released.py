@@ -94,8 +94,9 @@ def test_a_calibrations_checkpoint(stored, testbed):
 
 def test_generates_report(stored):
     assert "Nothing is left" in run(*COMMANDS["generate"].split(), "--resume").output
-    run(*COMMANDS["generate"].split(), "--out", "again")
-    assert_holds(json_lines(Path("again/report.jsonl")), json_lines(Path("images/report.jsonl")))
+    run(*COMMANDS["generate"].split(), "--out", "again", "--method", "watch")
+    now, then = (json_lines(Path(folder, "report.jsonl")) for folder in ("again", "images"))
+    assert_holds(now, [line | {"settings": now[0]["settings"]} for line in then])
 
 
 def test_an_interrupted_scan(stored):
@@ -140,7 +141,8 @@ def test_the_paraphrase_cache(stored):
 
 
 def test_the_servers_reply_routes_and_log(stored):
-    with launched("prss", "serve", "--model", "testbed", "--log", "log.jsonl") as (_, address):
+    command = "prss serve --model testbed --method watch --log log.jsonl"
+    with launched(*command.split()) as (_, address):
         body = {"prompt": WHOLE, "seed": 0}
         reply = requests.post(f"{address}/v1/images/generations", json=body, timeout=60).json()
         for route in ("", "v1/models", "health", "metrics"):

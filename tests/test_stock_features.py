@@ -178,7 +178,7 @@ def test_offloading(pipe, offload, signal):
     offload(pipe)
     assert_stock_when_unflagged(pipe)
     assert relative_error(flagged(pipe, signal), expected) < 1e-5
-    assert guard(pipe, thresholds)(PROMPT, **SHORT).reports[0].method == "watch"
+    assert guard(pipe, thresholds)(PROMPT, **SHORT).reports[0].method == "auto"
     assert pipe.unet is unet
     assert hasattr(unet, "_hf_hook")
 

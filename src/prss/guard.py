@@ -1,5 +1,6 @@
 """The guard: a diffusers pipeline that notices when it is about to copy, and steers away."""
 
+import logging
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 PUBLISHED = Thresholds(flag=1.84, ramp_start=3, ramp_end=5)
 PUBLISHED_SIZE = (512, 512)
+
+logger = logging.getLogger("prss")
 
 
 class MissingThresholds(ThresholdsError):
@@ -119,6 +122,11 @@ class Guard:
         self._unasked = unasked = self.method is None and self.signal == "magnitude"
         self._references_suffice = unasked and self.references is not None
         self.method = choose_method(self.method, self.signal, self.thresholds)
+        if unasked and self.method == "watch":
+            logger.warning(
+                "These thresholds know no finished pictures, so the guard uses `watch`, which "
+                "misses the copies of LoRAs and of few-step runs. Make new ones: prss calibrate."
+            )
         if self._references_suffice and not (self.thresholds or host.pipeline.is_sd1):
             self.method = REFERENCES_ALONE
         if self.method not in BY_REFERENCES:
@@ -227,9 +235,9 @@ def _announce_unresolved(result: Result, as_error: bool) -> None:
         return
     first = result.reports[unresolved[0]]
     message = (
-        f"{len(unresolved)} of {len(result.reports)} images were flagged as memorized, are "
-        f"unresolved and may be copies. The first is image {unresolved[0]}, with the remedy "
-        f"{first.applied}: {first.reason}. Its report says more."
+        f"{len(unresolved)} of {len(result.reports)} images are unresolved and may be copies. "
+        f"The first is image {unresolved[0]}, with the remedy {first.applied}: "
+        f"{first.reason or first.notes[-1]}. Its report says more."
     )
     if as_error:
         raise UnresolvedError(message, result)

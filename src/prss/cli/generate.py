@@ -78,8 +78,9 @@ def _cells(line: dict[str, Any]) -> dict[str, Any]:
     remedy = line["applied"] if line["flagged"] else ""
     if line["prompt_used"] != line["prompt"]:
         remedy += f": {line['prompt_used']}"
+    remedy += "".join(f", {name} at {share:.0%}" for name, share in line["lora_shares"].items())
     if line["seed_used"] is not None:
-        remedy += f": {line['seed_used']}"
+        remedy += f", seed {line['seed_used']}"
     return {
         "file": line["file"] or "withheld",
         "status": "blacked out" if line["blacked_out"] else line["status"],

@@ -154,7 +154,7 @@ class DescriptorOptions:
 @dataclass
 class GuardOptions:
     method: Annotated[
-        str | None, _guard("watch, prss, ss, pr, pe, none and others. Default: the strongest.")
+        str | None, _guard("auto, watch, prss, spell, none and others. Default: the strongest.")
     ] = None
     signal: Annotated[str, _guard("magnitude, masked or anisotropy.")] = "magnitude"
     references: ReferenceFolder = None

@@ -70,7 +70,10 @@ def _keep(case: Case, output: Output) -> None:
     if output.blacked_out:
         case.notes.append("the image is all black, as a safety checker or an overflow leaves it")
     elif not case.readings[0]:
-        raise UnsupportedError("A callback interrupted the run before it could be judged.")
+        if len(output.trace) < len(case.first.timesteps):
+            raise UnsupportedError("A callback interrupted the run before it could be judged.")
+        case.gave_up = True
+        case.notes.append("no detector could judge it: the scheduler's noise is of an unknown kind")
     if case.plan is not STOCK and case.plan.resolved and not case.changed(output.trace):
         case.gave_up = True
         case.notes.append(f"the plan {case.plan.applied} changed nothing")

@@ -7,8 +7,8 @@ from .case import Case
 
 # So many references are encoded whole. Of more, only those that were matched.
 MAX_ENCODED = 64
-# SPELL's radius, as a share of a picture's own contrast.
-RADIUS = 1.2
+# SPELL's radius, as a share of a picture's own contrast. From 1, it would shield the mean picture.
+RADIUS = 0.8
 
 
 def shielded(case: Case, like: Tensor) -> Tensor | None:
@@ -27,7 +27,7 @@ def shielded(case: Case, like: Tensor) -> Tensor | None:
     return latents
 
 
-def centred(latents: Tensor) -> Tensor:
+def _centred(latents: Tensor) -> Tensor:
     """Each less its mean colour, as a vector."""
     places = (1,) if latents.ndim == 3 else (2, 3)
     return (latents - latents.mean(places, keepdim=True)).flatten(1)
@@ -36,5 +36,5 @@ def centred(latents: Tensor) -> Tensor:
 def intrusions(x0: Tensor, shields: Tensor) -> Tensor:
     """For each shield, how many times further away `x0` would have to be to leave it, less 1."""
     distances = (x0 - shields).flatten(1).norm(dim=1).clamp(min=torch.finfo(x0.dtype).eps)
-    ratios: Tensor = RADIUS * centred(shields).norm(dim=1) / distances
+    ratios: Tensor = RADIUS * _centred(shields).norm(dim=1) / distances
     return (ratios - 1).relu()

@@ -4,13 +4,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..core.case import Case, Detector, Reading
 from ..core.equations import finite
 from ..core.host import Output
+from ..core.latents import GRID
 from ..core.plan import STOCK
-from .restoration import GRID, HEAVY, Picture, gains, misfits
+from .restoration import HEAVY, Picture, gains, misfits
+
+LEVELS = HEAVY, 0.8
 
 
 def best_fits(latents: Mapping[Case, Tensor]) -> dict[Case, tuple[float, str]]:
@@ -22,13 +26,15 @@ def best_fits(latents: Mapping[Case, Tensor]) -> dict[Case, tuple[float, str]]:
         return {}
     host, request = first.host, first.as_calibrated
     pictures = [Picture(case.image, latent, case.first.prompt) for case, latent in latents.items()]
-    base = misfits(host, request, pictures, HEAVY)
     fits: dict[Case, list[tuple[float, str]]] = {case: [] for case in latents}
     for adapter in request.adapters:
-        tuned = misfits(host, request, pictures, HEAVY, adapter)
-        for case, ours, theirs in zip(latents, tuned, base, strict=True):
-            worst = gains(ours.error, theirs.error)[GRID**2 // 2 :].mean().item()
-            fits[case].append((math.exp(finite(worst)), adapter))
+        logs = torch.zeros(len(pictures))
+        for level in LEVELS:
+            both = (misfits(host, request, pictures, level, each) for each in (adapter, None))
+            worst = [gains(x.error, y.error)[GRID**2 // 2 :] for x, y in zip(*both, strict=True)]
+            logs += torch.stack(worst).mean(1) / len(LEVELS)
+        for case, log in zip(latents, logs.tolist(), strict=True):
+            fits[case].append((math.exp(finite(log)), adapter))
     return {case: max(own) for case, own in fits.items()}
 
 
@@ -37,8 +43,8 @@ class LoraFit(Detector):
     """The base model is the yardstick, so these limits are ratios, and need no calibration."""
 
     name = "lora"
-    limit: float = 1.5
-    retry_limit: float = 1.25
+    limit: float = 1.6
+    retry_limit: float = 1.3
 
     def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading]:
         latents = {case: x.latent for case, x in outputs.items() if x.latent is not None}

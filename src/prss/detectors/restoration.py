@@ -3,22 +3,20 @@
 This asks nothing about how the picture was made, so it holds for any sampler and guidance.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d
+from torch.nn.functional import adaptive_avg_pool2d
 
 from ..core.frame import Prompt
 from ..core.host import Host, Request
+from ..core.latents import GRID, nearby, planes
 from ..core.randomness import seed_for, seeded
 
 # The noise's share of the mix: enough to hide a picture's texture, and to hide all but its layout.
 LIGHT, HEAVY = 0.2, 0.7
-# Pictures of any size are judged on a grid of so many cells a side.
-GRID = 8
 _TINY = 1e-12
 
 
@@ -38,12 +36,8 @@ class Misfit(NamedTuple):
 
 
 def _cells(squares: Tensor, request: Request) -> Tensor:
-    if squares.ndim == 3:
-        # A packed latent has a token for each patch, row by row.
-        tokens, size = squares.shape[1], request.conditions
-        rows = round(math.sqrt(tokens * size.height / size.width))
-        squares = squares.mT.unflatten(2, (1 if tokens % max(rows, 1) else max(rows, 1), -1))
-    return adaptive_avg_pool2d(squares.mean((0, 1))[None].cpu(), GRID)[0] + _TINY
+    means = planes(squares, request.conditions).mean((0, 1))
+    return adaptive_avg_pool2d(means[None].cpu(), GRID)[0] + _TINY
 
 
 def misfits(
@@ -71,5 +65,5 @@ def misfits(
 
 def gains(ours: Tensor, theirs: Tensor) -> Tensor:
     """The log of how many times smaller our misfit is, around each cell, best first."""
-    ratios = avg_pool2d((theirs / ours).log()[None], 3, 1, 1, count_include_pad=False)
+    ratios = nearby((theirs / ours).log()[None])
     return ratios.flatten().sort(descending=True).values

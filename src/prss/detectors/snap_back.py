@@ -8,8 +8,9 @@ import torch
 from ..core.case import Case, Detector, Reading
 from ..core.equations import finite
 from ..core.host import Host, Output, Request
+from ..core.latents import GRID
 from ..core.plan import STOCK
-from .restoration import GRID, HEAVY, LIGHT, Picture, gains, misfits
+from .restoration import HEAVY, LIGHT, Picture, gains, misfits
 
 # A template is copied in part, so only the places that fit best count.
 BEST_CELLS = round(0.3 * GRID**2)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, repeat
 
 from ..core.case import Case
 from ..core.errors import ParaphraseError
@@ -15,8 +14,8 @@ from .watch import Watch
 NEW_SEED = Plan("new-seed")
 # Shares of the user's strength.
 STRENGTHS = (0.75, 0.6, 0.45, 0.3)
-# How much of a picture that is steered away from may stay.
-KEPT = (0.25, 0.0)
+# How much of a reference's detail may stay. The last attempt even turns it over.
+GENTLE, FIRM = 0.0, -0.5
 
 
 def gentlest_first(case: Case) -> Iterator[Plan]:
@@ -41,21 +40,25 @@ def _weaker(case: Case) -> Plan | None:
 
 
 def _other_plans(case: Case) -> Iterator[Plan]:
-    """With references, the budget's last attempt is kept for steering, which they can verify."""
-    best, plans = NEW_SEED, _by_guidance(case) if case.thresholds else _by_references(case)
-    while (case.references is None or len(case.tried) < max(case.max_attempts - 1, 2)) and (
-        plan := next(plans, None)
-    ):
+    """Steering costs the picture most, and only references can verify it, so it comes last."""
+    plans = _by_guidance(case) if case.thresholds else _by_references(case)
+    if case.references is None:
+        yield from plans
+        return
+    best = NEW_SEED
+    while len(case.tried) < max(case.max_attempts - 1, 2) and (plan := next(plans, None)):
         best = plan if plan.prompt and not best.prompt else best
         yield plan
-    for kept in chain(KEPT, repeat(KEPT[-1])) if case.references is not None else ():
-        steer = repel.away(case, kept)
+    while True:
+        steer = repel.away(case, FIRM if len(case.tried) + 1 == case.max_attempts else GENTLE)
         yield replace(best, applied="steer-away", steer=steer) if steer else best
 
 
 def _by_guidance(case: Case) -> Iterator[Plan]:
     """The first paraphrase is tried as it is, and the later ones with re-anchoring."""
-    for number, plan in enumerate((watch := Watch()).ranked(case)):
+    # Where a run starts late, its first step may not show what is memorized.
+    watch = Watch(even_louder=True)
+    for number, plan in enumerate(watch.ranked(case)):
         yield plan if number and plan.rule else replace(plan, applied="paraphrase", rule=None)
     yield from watch.engineering(case)
 
@@ -68,5 +71,5 @@ def _by_references(case: Case) -> Iterator[Plan]:
             yield from (reworded("paraphrase", text, encoded, None) for text, encoded in batch)
     except ParaphraseError as error:
         case.notes.append(f"fell back to steering: {error}")
-    while len(case.tried) < case.max_attempts - len(KEPT):
+    while len(case.tried) < case.max_attempts - 2:
         yield NEW_SEED

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..core.case import Case
+from ..core.latents import nearby, packed_like, planes
 from ..core.plan import Plan
-from ..core.shields import centred, intrusions, shielded
+from ..core.shields import intrusions, shielded
 
 
 def spell(case: Case) -> Iterator[Plan]:
@@ -22,21 +23,25 @@ def spell(case: Case) -> Iterator[Plan]:
 
 
 def away(case: Case, kept: float) -> Callable[[Tensor], Tensor] | None:
-    """From the references, or else from what the rejected attempts drew."""
+    """Cuts the nearest reference's detail to a share of `kept`, wherever x0 has more of it.
+
+    The coarse layout stays, since that is mostly what the prompt asked for. Where the references
+    can't be encoded, what the rejected attempts drew stands for them.
+    """
     if not case.drawn:
         return None
-    shields = shielded(case, case.drawn[-1])
-    avoided = torch.cat(case.drawn) if shields is None else shields
-    # What they share, such as a fine-tune's subject, is what was asked for.
-    own = centred(
-        avoided - avoided.mean(0) if shields is not None and len(avoided) > 2 else avoided
-    )
-    origin = avoided.flatten(1) - own
-    lengths = own.square().sum(1).clamp(min=1e-12)
+    shields, size = shielded(case, case.drawn[-1]), case.request.conditions
+
+    def detail(latents: Tensor) -> Tensor:
+        return (whole := planes(latents, size)) - nearby(whole)
+
+    avoided = detail(torch.cat(case.drawn) if shields is None else shields)
+    energies = avoided.square().sum(1, keepdim=True) + torch.finfo(avoided.dtype).eps
 
     def steer(x0: Tensor) -> Tensor:
-        shares = ((x0.flatten(1) - origin) * own).sum(1) / lengths
-        share, nearest = shares.max(0)
-        return x0 - ((share - kept).relu() * own[nearest]).view_as(x0)
+        overlaps = (detail(x0) * avoided).sum(1, keepdim=True)
+        nearest = (overlaps.sum((1, 2, 3)) / energies.sum((1, 2, 3))).argmax()[None]
+        shares = nearby(overlaps[nearest]) / nearby(energies[nearest])
+        return x0 - packed_like((shares - kept).relu() * avoided[nearest], x0)
 
     return steer

@@ -49,6 +49,8 @@ class Watch:
     # And if it keeps so much of the prompt's guidance. Reading stops at `patience` that don't.
     fidelity: float = 0.7
     patience: int = 8
+    # Whether one that is louder than the prompt is tried at all.
+    even_louder: bool = False
     ramp: tuple[float, float] | None = (2.0, 8.0)
     hard_ramp: tuple[float, float] | None = (1.0, 5.0)
 
@@ -60,7 +62,7 @@ class Watch:
             for plan, score in scored(case, "prss", _profile_ramp(case, self.ramp)):
                 assert plan.conditioning is not None
                 if score > _first_step_at(case, self.screen):
-                    if score < case.score():
+                    if score < case.score() or self.even_louder:
                         loud.append((score, plan))
                 elif (kept := _fidelity(case, plan.conditioning)) >= self.fidelity:
                     yield plan

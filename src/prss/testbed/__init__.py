@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from ..paraphrasers.fixed import FixedParaphraser
 
 __all__ = [
-    "FLOW_ARGUMENTS",
     "CAPTIONED_LORA",
+    "FLOW_ARGUMENTS",
     "LORA",
     "PLANTED",
     "STEPS",

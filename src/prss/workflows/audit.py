@@ -124,7 +124,9 @@ class _Audit:
         thresholds, (paraphraser, _) = self.thresholds(model), self.words.build(model)
         self.job.pin("guarding", paraphrases=paraphraser.settings())
         by_references = {"references": self.known, "max_attempts": SEED_ATTEMPTS}
-        judges: dict[str, Any] = {} if thresholds else by_references | {"method": "references"}
+        # A folder goes on with the method that it began with, whatever the default is now.
+        begun = {"method": self.job.settings().get("method")} if self.job.has_begun("*") else {}
+        judges: dict[str, Any] = begun if thresholds else by_references | {"method": "references"}
         guard = Guard(model.pipe, thresholds, paraphraser, on_unresolved="ignore", **judges)
         return self._trials(self.job, model, looks, thresholds, guard).run(set()), guard.method
 
