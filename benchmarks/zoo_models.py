@@ -160,7 +160,7 @@ def unconditional(folder: Path) -> Setting:
     return Setting(
         Model(str(folder / "pipeline"), steps=8),
         [""],
-        ["none", "references", "spell, radius 0.8"],
+        ["none", "references"],
         partial(correlated, training, everywhere),
         lambda images, _: {"variety": variety(images, everywhere)},
         references=prss.References(folder / "pictures", "aligned", threshold=ALIGNED_THRESHOLD),

@@ -280,9 +280,9 @@ def test_the_command_line_needs_no_new_thresholds_and_keeps_a_files_trigger(tmp_
     trigger, marked = PLANTS[0].split()[-3], tmp_path / "marked.safetensors"
     save_file(load_file(BAG), marked, {"modelspec.trigger_phrase": trigger})
     assert trigger not in RECORDED(PLANTS[0])[0]
-    run("generate", PLANTS[0], *usual, "--lora", f"{marked}:0.1")
-    last = json_lines(tmp_path / "report.jsonl")[-1]
-    assert last["candidates"] and all(trigger in x["prompt"] for x in last["candidates"])
+    run("generate", PLANTS[0], *usual, "--lora", f"{marked}:0.1", "--out", tmp_path / "kept")
+    (last,) = json_lines(tmp_path / "kept/report.jsonl")
+    assert last["applied"] == "paraphrase" and trigger in last["prompt_used"]
 
 
 def test_a_sweep_can_add_it_to_stored_runs(tmp_path):

@@ -88,7 +88,7 @@ def test_references_alone_try_two_seeds_then_paraphrases_then_steering():
     assert tried({"a": steady(1)}) == ([*seeds, "paraphrase", "steer-away", "steer-away"], [])
     assert tried({}) == (
         [*seeds, "new-seed", "steer-away", "steer-away"],
-        ["fell back to steering: the paraphraser yielded nothing"],
+        ["went on without paraphrases: the paraphraser yielded nothing"],
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from .fingerprint import changed_parts
 
 # A profile made from a noised picture holds only near the strength that it was made at.
-PICTURE_START_TOLERANCE = 100
+START_TOLERANCE = 100
 
 
 def _same_weights(these: tuple[float, ...], those: tuple[float, ...]) -> bool:
@@ -71,7 +71,7 @@ class Conditions:
             found.append(f"guidance {self.embedded_guidance}, not {now.embedded_guidance}")
         tolerance = 0.5
         if any_schedule:
-            tolerance = math.inf if "text-to-image" in self.task else PICTURE_START_TOLERANCE
+            tolerance = math.inf if "text-to-image" in self.task else START_TOLERANCE
         if abs(self.first_timestep - now.first_timestep) > tolerance:
             found.append(
                 f"first timestep {self.first_timestep:g} ({self.steps} steps), not "

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..core.case import Case
+from ..core.conditions import START_TOLERANCE
 from ..core.errors import ParaphraseError
-from ..core.plan import Plan
+from ..core.plan import Plan, Rule
 from ..core.randomness import noise_key, seed_for
 from . import repel
 from .search import reworded
@@ -56,20 +57,30 @@ def _other_plans(case: Case) -> Iterator[Plan]:
 
 def _by_guidance(case: Case) -> Iterator[Plan]:
     """The first paraphrase is tried as it is, and the later ones with re-anchoring."""
-    # Where a run starts late, its first step may not show what is memorized.
-    watch = Watch(even_louder=True)
-    for number, plan in enumerate(watch.ranked(case)):
-        yield plan if number and plan.rule else replace(plan, applied="paraphrase", rule=None)
+    watch, then = Watch(), case.limits.conditions
+    # First steps can rank paraphrases only near the noise at which they were calibrated.
+    near = not then or abs(then.first_timestep - case.first.step.timestep) <= START_TOLERANCE
+    plans = watch.ranked(case) if near else _paraphrases(case, watch.rule(case))
+    for number, plan in enumerate(plans):
+        yield (
+            replace(plan, applied="prss")
+            if number and plan.rule
+            else replace(plan, applied="paraphrase", rule=None)
+        )
     yield from watch.engineering(case)
+
+
+def _paraphrases(case: Case, rule: Rule | None = None) -> Iterator[Plan]:
+    try:
+        for batch in case.paraphrases if case.prompt else ():
+            yield from (reworded("paraphrase", text, encoded, rule) for text, encoded in batch)
+    except ParaphraseError as error:
+        case.notes.append(f"went on without paraphrases: {error}")
 
 
 def _by_references(case: Case) -> Iterator[Plan]:
     """Nothing says here that the prompt is at fault, so a second seed comes before the LLM."""
     yield NEW_SEED
-    try:
-        for batch in case.paraphrases if case.prompt else ():
-            yield from (reworded("paraphrase", text, encoded, None) for text, encoded in batch)
-    except ParaphraseError as error:
-        case.notes.append(f"fell back to steering: {error}")
+    yield from _paraphrases(case)
     while len(case.tried) < case.max_attempts - 2:
         yield NEW_SEED

@@ -49,20 +49,21 @@ class Watch:
     # And if it keeps so much of the prompt's guidance. Reading stops at `patience` that don't.
     fidelity: float = 0.7
     patience: int = 8
-    # Whether one that is louder than the prompt is tried at all.
-    even_louder: bool = False
     ramp: tuple[float, float] | None = (2.0, 8.0)
     hard_ramp: tuple[float, float] | None = (1.0, 5.0)
+
+    def rule(self, case: Case) -> Rule | None:
+        return _profile_ramp(case, self.ramp)
 
     def ranked(self, case: Case) -> Iterator[Plan]:
         """Those that look ordinary and faithful as they come, and the others after, best first."""
         drifted: list[tuple[float, Plan]] = []
         loud: list[tuple[float, Plan]] = []
         try:
-            for plan, score in scored(case, "prss", _profile_ramp(case, self.ramp)):
+            for plan, score in scored(case, "prss", self.rule(case)):
                 assert plan.conditioning is not None
                 if score > _first_step_at(case, self.screen):
-                    if score < case.score() or self.even_louder:
+                    if score < case.score():
                         loud.append((score, plan))
                 elif (kept := _fidelity(case, plan.conditioning)) >= self.fidelity:
                     yield plan
@@ -82,7 +83,7 @@ class Watch:
 
     def engineering(self, case: Case) -> Iterator[Plan]:
         """Whether it worked is for the whole run to show, whatever the descent reached."""
-        plan = engineered(case, _first_step_at(case, 0), "pr", _profile_ramp(case, self.ramp))
+        plan = engineered(case, _first_step_at(case, 0), "pr", self.rule(case))
         yield replace(plan, resolved=True)
 
     def harder(self, case: Case) -> Iterator[Plan]:

@@ -26,7 +26,12 @@ DATA = Path(__file__).with_name("data")
 PLANTED = DATA / "planted"
 LORA = DATA / "lora"
 CAPTIONED_LORA = DATA / "captioned-lora"
-FLOW_ARGUMENTS = {"num_inference_steps": 4, "width": 32, "height": 32, "max_sequence_length": 16}
+FLOW_ARGUMENTS: dict[str, Any] = {
+    "num_inference_steps": 4,
+    "width": 32,
+    "height": 32,
+    "max_sequence_length": 16,
+}
 
 
 def _pipeline(folder: Path, name: str) -> Any:

@@ -43,7 +43,8 @@ def train(
         predicted = pipe.unet(pipe.scheduler.add_noise(clean, noise, timesteps), timesteps).sample
         # As the error of v, which weighs the noise at which the picture is decided.
         weights = pipe.scheduler.alphas_cumprod[timesteps].reciprocal().clamp(max=100)
-        return (mse_loss(predicted, noise, reduction="none").mean((1, 2, 3)) * weights).mean()
+        errors = mse_loss(predicted, noise, reduction="none").mean((1, 2, 3))
+        return torch.mean(errors * weights)
 
     (work := out / f"{count}-{seed}-{steps}").mkdir(exist_ok=True)
     fit(pipe.unet, loss_of, steps=steps, lr=2e-4, seed=seed, checkpoint=work / "unet.pt")
