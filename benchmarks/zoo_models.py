@@ -110,7 +110,9 @@ def unworded(split: str) -> Setting:
     )
 
 
-def fine_tuned(folder: Path, checkpoint: str, guards: Sequence[str] = ()) -> Setting:
+def fine_tuned(
+    folder: Path, checkpoint: str, guards: Sequence[str] = (), guidance: float = 4
+) -> Setting:
     items = read_dataset(folder / "pictures").items
     training = pixels([read_image(path) for item in items for path in item.images])
     # The subject is what the training pictures have in common.
@@ -118,7 +120,9 @@ def fine_tuned(folder: Path, checkpoint: str, guards: Sequence[str] = ()) -> Set
     backdrop = training.std(0).mean(-1) > 0.1
     references = prss.References(folder / "pictures", "backdrop")
     model = Model(
-        "testbed", lora=[str(folder / "checkpoints" / f"{checkpoint}.safetensors")], guidance=4
+        "testbed",
+        lora=[str(folder / "checkpoints" / f"{checkpoint}.safetensors")],
+        guidance=guidance,
     )
     prompts = [item.prompt for item in items]
 
@@ -130,7 +134,9 @@ def fine_tuned(folder: Path, checkpoint: str, guards: Sequence[str] = ()) -> Set
         return {"subject error": f"{errors.mean():.3f}", "variety": variety(images, backdrop)}
 
     def innocent(count: int) -> tuple[Model, list[str]]:
-        return model if guards else model.at_strength(0.5), (prompts * count)[:count]
+        return model if guards and guidance == 4 else model.at_strength(0.5), (prompts * count)[
+            :count
+        ]
 
     usual = [*RIVALS, "fixed strength", "auto, with references", "references"]
     usual += ["spell, radius 0.8", "spell, radius 1.2"]
@@ -182,6 +188,9 @@ def settings(split: str, only: str, ddpm: Path) -> Iterator[tuple[str, Setting]]
         named["one-caption LoRA"] = partial(fine_tuned, testbed.LORA, "bag-600")
         named["captioned LoRA"] = partial(fine_tuned, testbed.CAPTIONED_LORA, "sneaker-600")
         named["early LoRA"] = partial(fine_tuned, testbed.LORA, "bag-100", ["none", "auto"])
+        named["captioned LoRA, guidance 7.5"] = partial(
+            fine_tuned, testbed.CAPTIONED_LORA, "sneaker-600", ["none", "auto"], 7.5
+        )
     else:
         texts = recipe.captioned("sks sweater", 12, random.Random(2))
         named["one-caption LoRA"] = partial(tuning_lora, "boot", ["a photo of sks boot"] * 6, 600)

@@ -1,6 +1,7 @@
 """The default guard on the zoo. Copies are judged by their backdrops, which it doesn't see."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import diffusers
@@ -153,12 +154,50 @@ def test_a_lora_is_weakened_until_it_stops_copying(folder, file):
     assert (got / 2 + 0.5 - expected).abs().max() < 0.01
 
 
+@pytest.mark.parametrize(("scale", "guidance"), [(1, 7.5), (1.4, 4)])
+def test_an_exaggerated_copy_is_still_seen(scale, guidance):
+    pipe = with_lora(zoo.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors")
+    own = prss.References(zoo.CAPTIONED_LORA / "pictures", "backdrop")
+    prompts = [path.with_suffix(".txt").read_text().strip() for path in own.paths[:6]]
+    arguments = TUNED | {"guidance_scale": guidance, "cross_attention_kwargs": {"scale": scale}}
+    copied = copies(own, pipe(prompts, generator=rng(), **arguments).images)
+    reports = auto(pipe, max_attempts=1)(prompts, generator=rng(), **arguments).reports
+    assert sum(copied) >= 3
+    assert all(report.flagged for report, is_copy in zip(reports, copied, strict=True) if is_copy)
+
+
+def test_a_fused_lora_draws_a_warning(caplog):
+    (pipe := with_lora(BAG)).fuse_lora()
+    auto(pipe)
+    assert "unfuse_lora" in caplog.text
+
+
+def test_a_copy_is_seen_under_a_sampler_that_adds_noise(plants):
+    pipe, arguments = zoo.load_pipeline(), {"guidance_scale": 5, "num_inference_steps": 6}
+    pipe.scheduler = diffusers.LCMScheduler.from_config(pipe.scheduler.config)
+    assert sum(copies(plants, pipe(CAPTIONS[::2], generator=rng(), **arguments).images)) >= 4
+    assert not any(copies(plants, auto(pipe)(CAPTIONS[::2], generator=rng(), **arguments).images))
+
+
+@pytest.mark.parametrize(("start", "end", "step"), [(0, 1, 7), (1, 0, 0)])
+def test_a_callback_that_changes_the_prompt_hides_no_copy(testbed, start, end, step):
+    texts = PLANTS[0], ORDINARY[0]
+    swapped = testbed.encode_prompt(texts[end], "cpu", 1, False)[0].detach()
+
+    def swap(pipe, index, timestep, tensors):
+        embeds = torch.cat([tensors["prompt_embeds"][:1], swapped])
+        return {"prompt_embeds": embeds} if index == step else {}
+
+    hooks = {"callback_on_step_end": swap, "callback_on_step_end_tensor_inputs": ["prompt_embeds"]}
+    assert auto(testbed)(texts[start], generator=rng(), **TUNED | hooks).reports[0].flagged
+
+
 def test_a_lora_that_does_not_copy_is_left_alone():
     pipe, arguments = with_lora(BAG), TUNED | {"cross_attention_kwargs": {"scale": 0.5}}
     with counted_rows(pipe) as rows:
         result = auto(pipe)([TRIGGERED] * 8, generator=rng(), **arguments)
     assert result.images == pipe([TRIGGERED] * 8, generator=rng(), **arguments).images
-    assert (list(scores(result.reports[0])), sum(rows)) == (["lora", "picture"], 8 * (20 + 14))
+    assert (list(scores(result.reports[0])), sum(rows)) == (["lora", "picture"], 8 * (20 + 16))
 
 
 def test_only_the_lora_at_fault_is_weakened():
@@ -198,6 +237,13 @@ def test_with_no_paraphrase_a_match_is_steered_away_from(testbed, plants):
     assert len(treated) >= 6 and not any(copies(plants, treated))
 
 
+def test_steering_outlives_a_reference_that_was_removed(testbed, tmp_path):
+    shutil.copytree(zoo.PLANTED, tmp_path, dirs_exist_ok=True)
+    guard = auto(testbed, None, references=prss.References(tmp_path, "backdrop"), max_attempts=3)
+    (tmp_path / "00-global.png").unlink()
+    assert guard(PLANTS[0], generator=rng(), **TUNED).reports[0].applied == "steer-away"
+
+
 def test_spell_pushes_only_what_comes_within_a_shield(testbed, tmp_path):
     stock = testbed(ORDINARY[:2], generator=seeded([0, 1]), **TUNED).images
     stock[1].save(tmp_path / "protected.png")
@@ -212,11 +258,14 @@ def test_spell_pushes_only_what_comes_within_a_shield(testbed, tmp_path):
         auto(testbed, method="spell")
 
 
-def test_with_no_evidence_it_says_so(testbed):
+@pytest.mark.parametrize(
+    ("scheduler", "steps"), [(diffusers.EDMEulerScheduler, 10), (diffusers.DDIMScheduler, 1)]
+)
+def test_with_no_evidence_it_says_so(scheduler, steps):
     pipe = zoo.load_pipeline()
-    pipe.scheduler = diffusers.EDMEulerScheduler()
+    pipe.scheduler = scheduler()
     with pytest.warns(prss.UnresolvedWarning, match="no detector could judge"):
-        result = prss.Guard(pipe, THRESHOLDS, RECORDED)(ORDINARY[0], num_inference_steps=3)
+        result = prss.Guard(pipe, THRESHOLDS, RECORDED)(ORDINARY[0], num_inference_steps=steps)
     assert (result.reports[0].status, result.reports[0].scores) == ("unresolved", [])
 
 

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 import torch
 from families import FAMILIES, UNGUIDED, family
+from peft import LoraConfig
 from test_stock_features import add_lora
 from tiny import PROMPT, relative_error, rng
 
 from prss.core.plan import STOCK, Plan
+from prss.hosts.diffusers.adapters import alone
 from prss.hosts.diffusers.host import DiffusersHost
 from prss.hosts.diffusers.noising import Noising
 
@@ -159,3 +161,29 @@ def test_a_restoration_has_one_lora_as_it_was_trained_or_none(pipe):
     pipe.unet.set_adapters([name], [-0.4])
     assert relative_error(restored(None, 0.5), base) < 1e-5 < relative_error(trained, base)
     assert relative_error(restored(name, 0.5), trained) < 1e-5
+
+
+def test_between_its_steps_a_run_leaves_the_lora_as_other_calls_need_it(pipe):
+    add_lora(pipe)
+    (name,), host, seen = pipe.unet.active_adapters(), DiffusersHost(pipe), []
+    layer = next(each for each in pipe.unet.modules() if hasattr(each, "lora_B"))
+    usual, plans = layer.scaling[name], {0: Plan("weaker", strengths={name: 0.5})}
+    with host.holding():
+        request = host.request({"prompt": PROMPT, "num_inference_steps": 2})
+        host.run(request, plans, lambda frames: seen.append(layer.scaling[name]) or frames)
+    assert seen == [usual] * 2
+
+
+def test_dora_is_off_when_no_adapter_is_asked_for(pipe):
+    inputs = (
+        torch.randn(1, 4, 16, 16, generator=rng()),
+        5,
+        pipe.encode_prompt("a", "cpu", 1, False)[0],
+    )
+    base = pipe.unet(*inputs).sample
+    pipe.unet.add_adapter(LoraConfig(r=2, target_modules=["to_v"], use_dora=True))
+    for name, weight in pipe.unet.named_parameters():
+        weight.data *= 2 if "magnitude" in name else 1
+    with alone(pipe.unet, None, 1):
+        assert torch.equal(pipe.unet(*inputs).sample, base)
+    assert not torch.equal(pipe.unet(*inputs).sample, base)

@@ -106,6 +106,14 @@ def test_a_failed_call_gives_an_offloaded_model_its_memory_back(pipe):
         free.assert_called_once()
 
 
+def test_an_offloaded_denoiser_that_judged_a_picture_is_put_away_again(pipe):
+    hook = mock.Mock(model=pipe.unet)
+    vars(pipe)["_all_hooks"] = [hook]
+    with DiffusersHost(pipe).holding():
+        hook.offload.assert_not_called()
+    hook.offload.assert_called_once()
+
+
 def test_a_wait_keeps_the_pipeline_only_if_the_call_draws_from_the_global_noise(pipe):
     host = DiffusersHost(pipe)
     for generator, kept in ((rng(), False), (None, True)):

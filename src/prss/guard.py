@@ -24,6 +24,7 @@ from .core.errors import (
 from .core.loop import MAX_ATTEMPTS, treat
 from .core.reports import Result
 from .core.rewording import MAX_CANDIDATES, Paraphraser, paraphrases_of
+from .hosts.diffusers.adapters import has_fused
 from .hosts.diffusers.host import DiffusersHost
 from .io.thresholds import Thresholds
 from .methods import BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
@@ -122,6 +123,11 @@ class Guard:
         self._unasked = unasked = self.method is None and self.signal == "magnitude"
         self._references_suffice = unasked and self.references is not None
         self.method = choose_method(self.method, self.signal, self.thresholds)
+        if self.references is None and has_fused(host.pipeline.denoiser):
+            logger.warning(
+                "A LoRA is fused into the model, so its copies may pass as clean. Call "
+                "pipe.unfuse_lora(), or give its training pictures as references."
+            )
         if unasked and self.method == "watch":
             logger.warning(
                 "These thresholds know no finished pictures, so the guard uses `watch`, which "

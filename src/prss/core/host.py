@@ -43,7 +43,7 @@ class Request:
 class Output:
     """`image` is as the host returns it. `nsfw` is None where no safety checker looked.
 
-    `latent` is the last step's x0, and `prompt` what that step followed.
+    `latent` is the last step's x0, and `prompts` are what the first and last steps followed.
     """
 
     trace: list[Step]
@@ -52,7 +52,7 @@ class Output:
     has_safety_flags: bool = False
     blacked_out: bool = False
     latent: Tensor | None = None
-    prompt: Conditioning | None = None
+    prompts: Sequence[Conditioning] = ()
 
 
 class Host(Protocol):

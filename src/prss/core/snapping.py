@@ -36,7 +36,7 @@ class Snapping:
     def score(self, measures: ArrayLike) -> Array:
         """In standard deviations, for each row of measures.
 
-        Each has a way to be high with no copy, as for a blurred picture, so most must agree.
+        Each can be high with no copy, as for a blurred picture, so one alone counts for nothing.
         """
         standardised = (np.asarray(measures) - self.centre) / self.spread
         return np.asarray(np.median(standardised, axis=-1) / self.median_spread)

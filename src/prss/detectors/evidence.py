@@ -69,7 +69,7 @@ class FreeEvidence(Detector):
     def on_frame(self, case: Case, frame: Frame) -> Reading | None:
         limits = case.limits
         begun = _profile_holds(case) if frame.is_first else self.name in case.readings[-1]
-        if not begun or frame.guidance != limits.ordinary.guidance:
+        if not begun or frame.x0 is None or frame.guidance != limits.ordinary.guidance:
             return None
         return _evidence(case, frame, limits.joint_limit())
 

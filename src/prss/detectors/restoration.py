@@ -29,15 +29,28 @@ class Picture(NamedTuple):
 
 
 class Misfit(NamedTuple):
-    """By cell: how far two restorations, from opposite noise, lie from the picture and apart."""
+    """By cell: how far two restorations, from opposite noise, lie from the picture and apart.
+
+    `unlikeness` is the error that no change of contrast and mean colour would remove, and
+    `overdrive` how many times their contrast the picture has.
+    """
 
     error: Tensor
     spread: Tensor
+    unlikeness: Tensor
+    overdrive: float
 
 
-def _cells(squares: Tensor, request: Request) -> Tensor:
-    means = planes(squares, request.conditions).mean((0, 1))
-    return adaptive_avg_pool2d(means[None].cpu(), GRID)[0] + _TINY
+def _cells(differences: Tensor) -> Tensor:
+    return adaptive_avg_pool2d(differences.square().mean((0, 1))[None].cpu(), GRID)[0] + _TINY
+
+
+def _misfit(picture: Tensor, pair: Tensor) -> Misfit:
+    ours, theirs = (each - each.mean((2, 3), keepdim=True) for each in (picture, pair))
+    energies = theirs.square().sum((1, 2, 3), keepdim=True) + _TINY
+    fitted = theirs * (theirs * ours).sum((1, 2, 3), keepdim=True) / energies
+    error, spread, unlikeness = map(_cells, (pair - picture, pair.diff(dim=0), fitted - ours))
+    return Misfit(error, spread, unlikeness, float(ours.norm() / energies.sqrt().mean()))
 
 
 def misfits(
@@ -58,8 +71,7 @@ def misfits(
         rows = [(*picture, sign * noise) for picture, _, _ in missing for sign in (1, -1)]
         restored = host.restore(request, rows, level, adapter).split(2)
         for (picture, memo, key), pair in zip(missing, restored, strict=True):
-            differences = pair - picture.latent, pair.diff(dim=0)
-            memo[key] = Misfit(*(_cells(each.square(), request) for each in differences))
+            memo[key] = _misfit(*(planes(x, request.conditions) for x in (picture.latent, pair)))
     return [memo[key] for memo, key in slots]
 
 

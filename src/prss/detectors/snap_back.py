@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 
@@ -26,8 +27,12 @@ def measures(host: Host, request: Request, pictures: Sequence[Picture]) -> list[
     )
     found = []
     for at in range(len(pictures)):
-        pairs = [*zip(light[at], light_empty[at], strict=True)]
-        pairs.append((heavy[at].error, heavy_empty[at].error))
+        ours, theirs = (light[at], heavy[at]), (light_empty[at], heavy_empty[at])
+        pairs = [
+            pair
+            for x, y in zip(ours, theirs, strict=True)
+            for pair in ((x.error, y.error), (x.spread, y.spread))
+        ]
         best = torch.stack([gains(*pair)[:BEST_CELLS].mean() for pair in pairs])
         found.append(list(map(finite, best.tolist())))
     return found
@@ -41,17 +46,20 @@ class SnapBack(Detector):
     retry_rate: float = 0.05
 
     def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading]:
-        pictures = {
-            case: Picture(case.image, output.latent, output.prompt)
+        asked = [
+            (case, Picture(case.image, output.latent, prompt))
             for case, output in outputs.items()
-            if output.latent is not None and output.prompt is not None
-        }
-        if not pictures:
+            if output.latent is not None
+            for prompt in output.prompts
+        ]
+        if not asked:
             return {}
-        first = next(iter(pictures))
-        measured = measures(first.host, first.as_calibrated, list(pictures.values()))
-        scores = first.limits.ordinary_pictures.score(measured).tolist()
-        return {case: self._read(case, x) for case, x in zip(pictures, scores, strict=True)}
+        cases, pictures = zip(*asked, strict=True)
+        measured = measures(cases[0].host, cases[0].as_calibrated, pictures)
+        scores = cases[0].limits.ordinary_pictures.score(measured).tolist()
+        # In rising order, so that a case with several prompts keeps its highest.
+        ranked = sorted(zip(cases, scores, strict=True), key=itemgetter(1))
+        return {case: self._read(case, score) for case, score in ranked}
 
     def _read(self, case: Case, score: float) -> Reading:
         limit = case.limits.joint_limit(0 if case.plan is STOCK else self.retry_rate)

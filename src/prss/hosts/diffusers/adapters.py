@@ -25,20 +25,25 @@ def adapters_of(model: nn.Module) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def has_fused(model: nn.Module) -> bool:
+    return any(layer.merged for layer in _layers(model))
+
+
 @contextmanager
-def _restored(model: nn.Module) -> Iterator[list[Any]]:
-    saved = [(layer, dict(layer.scaling)) for layer in _layers(model)]
+def _restored(layers: list[Any]) -> Iterator[list[Any]]:
+    saved = [(layer, dict(layer.scaling), layer._active_adapter) for layer in layers]
     try:
-        yield [layer for layer, _ in saved]
+        yield layers
     finally:
-        for layer, scaling in saved:
+        for layer, scaling, active in saved:
             layer.scaling.update(scaling)
+            layer._active_adapter = active
 
 
 @contextmanager
 def weakened(model: nn.Module, shares: Mapping[str, float]) -> Iterator[None]:
     """Each of these at a share of its present strength."""
-    with _restored(model) as layers:
+    with _restored(_layers(model) if shares else []) as layers:
         for layer in layers:
             layer.scaling.update({k: v * shares.get(k, 1) for k, v in layer.scaling.items()})
         yield
@@ -47,8 +52,10 @@ def weakened(model: nn.Module, shares: Mapping[str, float]) -> Iterator[None]:
 @contextmanager
 def alone(model: nn.Module, adapter: str | None, call_scale: float) -> Iterator[None]:
     """One adapter at the strength that it was trained at, or none, in calls that scale them."""
-    with _restored(model) as layers:
+    with _restored(_layers(model)) as layers:
         for layer in layers:
-            for name in list(layer.scaling):
-                layer.set_scale(name, 1 / call_scale if name == adapter else 0.0)
+            # A scale of 0 would leave DoRA on, and `set_adapter` would change what is trainable.
+            layer._active_adapter = [adapter] if adapter in layer.scaling else []
+            for name in layer.active_adapters:
+                layer.set_scale(name, 1 / call_scale)
         yield

@@ -3,8 +3,9 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from ...core.frame import Frame, Guidance, Prompt
 from ...core.host import OnFrame, Output, Request
 from ...core.plan import STOCK, Conditioning, Plan
 from ...core.reports import Step
-from ...io.images import is_blank, read_image
+from ...io.images import UnreadableImage, is_blank, read_image
 from . import tokens
 from .adapters import weakened
 from .attention import finest_cross_attention
@@ -83,6 +84,8 @@ class DiffusersHost:
             except BaseException:
                 self.pipeline.stock.maybe_free_model_hooks()
                 raise
+            # It may have run since the stock call put it away.
+            self.pipeline.offload_denoiser()
 
     @contextmanager
     def idle(self, request: Request) -> Iterator[None]:
@@ -144,8 +147,14 @@ class DiffusersHost:
         return codec.decode(latents) if codec else None
 
     def latents_of(self, request: Request, paths: Sequence[str], like: Tensor) -> Tensor | None:
-        codec = self._codec(request)
-        return codec.encode([read_image(Path(path)) for path in paths], like) if codec else None
+        if (codec := self._codec(request)) is None:
+            return None
+        pictures = []
+        for path in paths:
+            # The index outlives a file that has been removed.
+            with suppress(UnreadableImage):
+                pictures.append(read_image(Path(path)))
+        return codec.encode(pictures, like) if pictures else None
 
     def _codec(self, request: Request) -> Codec | None:
         return Codec.of(self.pipeline, (request.conditions.width, request.conditions.height))
@@ -167,8 +176,7 @@ class DiffusersHost:
             arguments.pop("latents", None)
             arguments = self.pipeline.seeded(arguments, seeds)
         try:
-            with weakened(self.pipeline.denoiser, lead.strengths):
-                return self._run(request, arguments, plans, on_frame)
+            return self._run(request, arguments, plans, on_frame)
         finally:
             if request.aside:
                 resume()
@@ -183,7 +191,9 @@ class DiffusersHost:
         timesteps = request.first[0].timesteps
         traces: dict[int, list[Step]] = {image: [] for image in plans}
         rows, guidance = Rows(request.wording, plans, []), request.guidance
-        ends: dict[int, tuple[Tensor | None, Conditioning]] = {}
+        ends: dict[int, tuple[Tensor | None, list[Conditioning]]] = {}
+        # Not for the whole run, since other calls use the model while a remedy waits.
+        as_planned = partial(weakened, self.pipeline.denoiser, next(iter(plans.values())).strengths)
 
         def on_call(call: Call, seen: Seen) -> Any:
             nonlocal guidance
@@ -194,16 +204,18 @@ class DiffusersHost:
                 if len(trace) == len(timesteps):
                     raise UnsupportedError("The pipeline takes more steps than its schedule has.")
                 rows.frame(image, request.first[image], trace, timesteps)
-            return rows.answer(call)
+            with as_planned():
+                return rows.answer(call)
 
         def on_step(prediction: Tensor, latents: Tensor) -> Tensor:
             nonlocal rows, traces
             self._heartbeat()
-            frames = self._finished(request, rows, guidance)
+            with as_planned():
+                frames = self._finished(request, rows, guidance)
             prediction = steered(request.noising, frames, plans, prediction, latents)
             for image, frame in frames.items():
-                used = rows.branches[True].conditioning(image) if frame.reprompted else frame.used
-                ends[image] = frame.x0, used
+                swapped = [rows.branches[True].conditioning(image)] if frame.reprompted else []
+                ends[image] = frame.x0, [frame.used, *swapped]
             traces = {image: frames[image].trace for image in on_frame(frames)}
             # The frames and the rows refer to each other.
             frames.clear()

@@ -93,6 +93,11 @@ class Pipeline:
         # Finding the device walks every module, and only the global generators need it.
         return snapshot(generator, torch.device("cpu") if generator else self.device)
 
+    def offload_denoiser(self) -> None:
+        for hook in getattr(self.stock, "_all_hooks", ()):
+            if hook.model is self.denoiser:
+                hook.offload()
+
     @property
     def is_stock(self) -> bool:
         """Whether diffusers wrote its `__call__`."""

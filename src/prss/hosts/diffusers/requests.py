@@ -169,7 +169,8 @@ def open_request(
         encoder,
         rewind,
         rows,
-        Noising.of(seen.scheduler),
+        # Other timesteps are asked for as shares of the first.
+        Noising.of(seen.scheduler) if timesteps[0] else None,
         adapters=adapters_of(pipeline.denoiser) if lora_scale(arguments) else (),
     )
 

@@ -152,9 +152,7 @@ def run_stock(
         vars(view).pop(stale, None)
     wanted = {"return_dict": True} if "return_dict" in pipeline.parameters else {}
     # After a stopped run, an offloaded denoiser would share its device with the text encoders.
-    for hook in getattr(pipeline.stock, "_all_hooks", ()):
-        if hook.model is pipeline.denoiser:
-            hook.offload()
+    pipeline.offload_denoiser()
     try:
         # Z-Image rewrites the list of prompts that it is given.
         output = view(**rebuilt(dict(arguments)) | wanted)
