@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from common import SPLITS, fresh_prompts
+from diffusers import LCMScheduler
 from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -90,6 +91,13 @@ def planted(
         if llm
         else testbed.load_paraphraser(),
     )
+
+
+def consistent(split: str) -> Setting:
+    """A sampler that the model was not distilled for, which blurs its copies."""
+    setting = planted(split, guidance_scale=5, num_inference_steps=6)
+    setting.model.pipe.scheduler = LCMScheduler.from_config(setting.model.pipe.scheduler.config)
+    return replace(setting, guards=["none", "auto"])
 
 
 def unworded(split: str) -> Setting:
@@ -182,6 +190,7 @@ def settings(split: str, only: str, ddpm: Path) -> Iterator[tuple[str, Setting]]
     few = [(2, 4), (1, 2), (1, 1)]
     named |= {f"guidance {g}, {n} trailing": run(g, n, trailing=True) for g, n in few}
     named["negative prompt"] = run(7.5, 20, negative_prompt=NEGATIVE)
+    named["guidance 5, 6 LCM steps"] = partial(consistent, split)
     named["flow, 4 steps"] = partial(planted, split, "testbed-flow")
     named["flow, 1 step"] = partial(planted, split, "testbed-flow", num_inference_steps=1)
     if split == "report":
