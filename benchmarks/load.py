@@ -38,6 +38,7 @@ guard = prss.Guard(
     testbed.load_pipeline(),
     testbed.load_thresholds(),
     testbed.load_paraphraser(),
+    "watch",
     on_unresolved="ignore",
 )
 solo, solo_seconds = {}, {}
@@ -73,7 +74,7 @@ def line(name: str, seconds: list[float], total: float) -> dict[str, str]:
     }
 
 
-command = [*PRSS, "serve", "--model", "testbed", "--port", "0"]
+command = [*PRSS, "serve", "--model", "testbed", "--method", "watch", "--port", "0"]
 with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
     try:
         address = re.findall(r"http://\S+", server.stdout.readline())[0]

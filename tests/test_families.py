@@ -176,13 +176,13 @@ def test_in_a_batch_the_unflagged_keep_their_bits_beside_a_treated_one(name):
 def test_watch_calibrates_and_flags_its_rarest_runs(name):
     pipe, arguments = family(name)
     thresholds = prss.calibrate(pipe, ORDINARY, 0.5, batch_size=1, **arguments)
-    guarded, seen = guard(pipe, thresholds, max_attempts=1), set()
+    guarded, seen = guard(pipe, thresholds, method="watch", max_attempts=1), set()
     for seed, prompt in enumerate(ORDINARY):
         result = guarded(prompt, generator=rng(seed), **arguments)
         same = torch.equal(result.images, stock(pipe, prompt, arguments, seed))
         assert same == (result.reports[0].applied == "none")
         seen.add(result.reports[0].flagged)
-    assert (guarded.method, seen) == ("watch", {True, False})
+    assert seen == {True, False}
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_watch_judges_other_guidance_as_it_would_the_calibrated(name, change):
     pipe, arguments = family(name)
     arguments["num_inference_steps"] = 7
     thresholds = prss.calibrate(pipe, ORDINARY[:4], 0.2, **arguments)
-    guarded = guard(pipe, thresholds)
+    guarded = guard(pipe, thresholds, method="watch")
     limit = mock.patch.object(prss.Thresholds, "evidence_limit", return_value=1e9)
     with limit:
         usual, other = (guarded(PROMPT, generator=rng(), **arguments | x) for x in ({}, change))
@@ -226,7 +226,7 @@ def test_a_first_step_flag_holds_for_one_embedded_guidance_scale():
 @pytest.mark.parametrize("name", ["sd1", "sdxl"])
 def test_watch_rehearses_embeddings_of_several_windows(name):
     pipe, arguments = family(name)
-    guarded = guard(pipe, prss.calibrate(pipe, ORDINARY, 0.1, **arguments))
+    guarded = guard(pipe, prss.calibrate(pipe, ORDINARY, 0.1, **arguments), method="watch")
     encoded = pipe.encode_prompt(
         PROMPT, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=True
     )
@@ -387,7 +387,7 @@ def test_one_negative_prompt_may_serve_a_list_of_prompts(name):
 
 def test_watch_rehearses_embeddings_that_come_with_their_masks():
     pipe, arguments = family("pixart")
-    guarded = guard(pipe, prss.calibrate(pipe, ORDINARY[:4], 0.2, **arguments))
+    guarded = guard(pipe, prss.calibrate(pipe, ORDINARY[:4], 0.2, **arguments), method="watch")
     names = "prompt_embeds", "prompt_attention_mask"
     encoded = pipe.encode_prompt(PROMPT, negative_prompt="blurry", max_sequence_length=64)
     embedded = dict(zip([*names, *(f"negative_{x}" for x in names)], encoded, strict=True))
