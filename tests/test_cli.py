@@ -124,7 +124,7 @@ def test_the_suggested_command_calibrates_for_the_same_options(pipe):
     run(*guarded, *options, "--negative-prompt", "blurry")
 
     assert Image.open("prss-output/00000.png").size == (16, 8)
-    assert "LoRA" in refusal(*guarded, *options[:2], *options[4:])
+    assert "LoRA" in refusal(*guarded, *options[:2], *options[4:], "--method", "watch")
     assert "--add" in refusal(*command)
     Path("few.txt").write_text("\n".join(ORDINARY[:4]))
     run(*command, "--add", "--width", 8, "--prompts", "few.txt", "--false-alarms", 0.2)

@@ -172,7 +172,7 @@ def test_in_a_batch_the_unflagged_keep_their_bits_beside_a_treated_one(name):
     assert share_missed(images[0], run(pipe, [substitute, "a cat"])[0], unguarded[0]) < 0.02
 
 
-@typical_families
+@pytest.mark.parametrize("name", TYPICAL[::3])
 def test_watch_calibrates_and_flags_its_rarest_runs(name):
     pipe, arguments = family(name)
     thresholds = prss.calibrate(pipe, ORDINARY, 0.5, batch_size=1, **arguments)

@@ -28,8 +28,8 @@ def test_a_descent_goes_only_as_far_as_needed_and_is_remembered():
 def test_a_match_under_the_flag_halves_the_signal_and_says_how_far_it_got():
     host = Scripted([steady(1, gain=1)])
     (report,) = treated(host, "pe", FLAG, {}, references=matching(lambda x: not x.conditioning))
-    assert report.trace[0].magnitude <= 0.5
-    assert f"left the signal at {report.trace[0].magnitude:.3g}" in report.notes[0]
+    assert report.status == "mitigated"
+    assert 0.3 < float(report.notes[0].split("left the signal at ")[1]) <= 0.5
 
 
 @pytest.mark.parametrize(
