@@ -92,7 +92,7 @@ class _Wording:
         return self._case.prompt
 
     def paraphrases(self) -> Iterator[list[tuple[str, Conditioning]]]:
-        return iter(self._case.paraphrases)
+        return self._case.reworded()
 
     def encode(self, text: str) -> Conditioning:
         return self._case.host.encode(self._case.request, {"prompt": text})
@@ -172,6 +172,8 @@ def _probe(frame: frames.Frame) -> Probe:
 def _adapted(case: core.Case) -> Case:
     probe, signal, memo = _probe(case.first), case.signal, case.first.memo
     if case not in memo:
+        # The frame still has them, and counts what each method asks for.
+        probe.predictions.clear()
         needs = frozenset({"mask", "text"} if signal.masked else ())
         ours = Signal(
             lambda _, text: signal.score(case.first, "" if text is probe.empty else text), needs
@@ -228,6 +230,7 @@ def register_method(name: str, method: Method) -> None:
     }
     remedies = [lambda case: method.plans(_adapted(case))]
     reads["needs_text"] = "text" in method.needs
+    reads["plugged"] = method.plans, method.detect, method.verify, method.needs
     preset = methods.Preset([judge(method=method)], remedies, _lacking(method.needs), **reads)
     methods.add(methods.METHODS, "method", name, preset)
 
@@ -240,4 +243,5 @@ def register_signal(name: str, signal: Signal) -> None:
         return signal.score(_probe(frame), text)
 
     needs = "mask" in signal.needs, bool(signal.needs & {"mask", "text"}), _lacking(signal.needs)
-    methods.add(methods.SIGNALS, "signal", name, frames.Signal(name, score, *needs))
+    adapted = frames.Signal(name, score, *needs, plugged=(signal.score, signal.needs))
+    methods.add(methods.SIGNALS, "signal", name, adapted)

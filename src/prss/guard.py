@@ -87,6 +87,18 @@ def check_fit(host: DiffusersHost, method: str, signal: str) -> None:
         raise UnsupportedError(f"The method {method} needs {lacking}, which {kind} lacks.")
 
 
+def warn_of_dtype(thresholds: Thresholds | None, now: Conditions) -> str:
+    """Returns the warning, if there was cause for one."""
+    if not thresholds or not (then := thresholds.conditions) or then.rounds_like(now):
+        return ""
+    caveat = (
+        f"The thresholds were made in {then.dtype}, and this run is in {now.dtype}. Rounding moves "
+        "the scores, so there may be more misses or false alarms. Calibrate in this dtype."
+    )
+    warnings.warn(caveat, UncalibratedWarning, stacklevel=4)
+    return caveat
+
+
 @dataclass(eq=False)
 class Guard:
     """Call it as you would `pipe`. It returns the stock output, with a report for each image.
@@ -116,7 +128,7 @@ class Guard:
         if min(self.max_candidates, self.max_attempts) < 1:
             raise InputError("max_candidates and max_attempts must be at least 1.")
         if self.paraphraser is None:
-            self.paraphraser = LocalParaphraser()
+            self.paraphraser = LocalParaphraser(device=str(host.pipeline.device), resident=False)
         elif not callable(self.paraphraser):
             raise InputError("paraphraser must be a callable from a prompt to its paraphrases.")
 
@@ -153,8 +165,9 @@ class Guard:
                 command,
             )
         warnings.warn(
-            "Using published figures for SD 1.4 at 512 px (flag 1.84, ramp from 3 to 5). Their "
-            f"false-alarm rate on your model is unmeasured. Calibrate with: {command}",
+            "Using published figures for SD 1.4 at 512 px (flag 1.84, ramp from 3 to 5). That flag "
+            "is for a prompt's mean over four seeds, so it will flag far more than 1% of single "
+            f"ordinary images. Calibrate with: {command}",
             UncalibratedWarning,
             stacklevel=4,
         )
@@ -225,6 +238,9 @@ def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any])
             Case(host, request, image, thresholds, signal, own, guard.max_attempts, references)
             for image, own in enumerate(paraphrases)
         ]
+        if caveat := warn_of_dtype(thresholds, request.conditions):
+            for case in cases:
+                case.notes.append(caveat)
         outputs = treat(cases, detectors, method.remedies)
         reports = [case.report(name) for case in cases]
     flags = None if outputs[0].nsfw is None else [bool(each.nsfw) for each in outputs]

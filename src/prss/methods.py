@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .core.case import Detector, Remedy
 from .core.errors import InputError
@@ -15,7 +15,8 @@ from .detectors.lora_fit import LoraFit
 from .detectors.never_guided import NeverGuided
 from .detectors.references import EarlyReference, NearestReference
 from .detectors.shield import Shield
-from .detectors.snap_back import SnapBack
+from .detectors.sketch import Sketch
+from .detectors.snap_back import Glance, SnapBack
 from .remedies import engineering, initial_noise, padding, repel, search
 from .remedies.delayed_guidance import delayed_guidance
 from .remedies.ladder import gentlest_first
@@ -45,6 +46,8 @@ class Preset:
     _: KW_ONLY
     # It joins the detectors if the guard has references.
     by_references: Detector = field(default_factory=NearestReference)
+    # A plug-in's own functions, which the detectors and remedies adapt.
+    plugged: tuple[Any, ...] = ()
 
 
 def watch(remedies: Watch, evidence: Detector) -> Preset:
@@ -56,7 +59,7 @@ _FLAG = [FirstStep()]
 METHODS: dict[str, Preset] = {
     "none": Preset(_FLAG, []),
     "auto": Preset(
-        [FreeEvidence(), LoraFit(), SnapBack()],
+        [FreeEvidence(), Sketch(), LoraFit(), Glance(), SnapBack()],
         [gentlest_first],
         paraphrases=True,
         profile=True,
@@ -82,6 +85,7 @@ SIGNALS: dict[str, Signal] = {
     "magnitude": Signal("magnitude", signals.magnitude),
     "masked": Signal("masked", signals.masked, True, True, signals.lacking_mask),
     "anisotropy": Signal("anisotropy", signals.anisotropy),
+    "anisotropy-sd2": Signal("anisotropy-sd2", signals.anisotropy_sd2),
 }
 
 

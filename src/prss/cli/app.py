@@ -20,6 +20,8 @@ from .output import printable
 from .scan import scan
 from .serve import serve
 
+SMALLER = "Use --offload, or lower --batch-size or the size."
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -44,7 +46,7 @@ def _plainly(command: Callable[..., None]) -> Callable[..., None]:
 
             if not is_out_of_memory(error):
                 raise
-            _tell("Error", f"Out of memory. Lower --batch-size or the size. {first_line(error)}")
+            _tell("Error", f"Out of memory. {SMALLER} {first_line(error)}")
             raise typer.Exit(1) from error
         except KeyboardInterrupt:
             _tell("Interrupted", "finished work is saved.")

@@ -30,6 +30,9 @@ def calibrate(
     add: Annotated[
         bool, typer.Option("--add", help="Add to an existing file, such as another image size.")
     ] = False,
+    cache: Annotated[
+        bool, typer.Option(help="Keep the runs in your cache, to resume from and to reuse.")
+    ] = True,
 ) -> None:
     """Set thresholds from ordinary prompts, for a chosen false-alarm rate."""
     model = options.build()
@@ -46,6 +49,7 @@ def calibrate(
         references=references,
         batch_size=batch_size,
         add=add,
+        cache=cache,
     )
     show_table(
         f"{model.name}: {count} prompts, {false_alarms:.2%} false alarms",

@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -5,6 +6,11 @@ import typer
 
 from .options import Column, DescriptorOptions, ModelOptions, ParaphraseOptions
 from .output import say, show_table
+
+Baseline = Annotated[str, typer.Option(help="The method that the others are compared with.")]
+AtClip = Annotated[
+    str | None, typer.Option(help="CLIP scores at which to compare copies, between commas.")
+]
 
 
 def _listed(text: str) -> Any:
@@ -36,11 +42,16 @@ def evaluate(
     limit: Annotated[
         int | None, typer.Option(min=1, help="Only the first prompts of each kind.")
     ] = None,
-    preset: Annotated[str | None, typer.Option(help="paper: the papers' SD 1.4 protocol.")] = None,
+    preset: Annotated[
+        str | None,
+        typer.Option(help="sd14 (the paper's Fig. 6), sd14-quick, paper, or a TOML file."),
+    ] = None,
     methods: Annotated[
         str | None, _listed("Default: the paper's four, and watch if it can run.")
     ] = None,
-    signals: Annotated[str | None, _listed("magnitude, masked, anisotropy.")] = None,
+    signals: Annotated[
+        str | None, _listed("magnitude, masked, anisotropy, anisotropy-sd2.")
+    ] = None,
     flags: Annotated[str | None, _listed("Thresholds as values of flag.")] = None,
     false_alarms: Annotated[str | None, _listed("Thresholds as calibrated rates.")] = None,
     ramps: Annotated[str | None, _listed("fixed (the authors' code), from-flag (Eq. 16).")] = None,
@@ -49,6 +60,12 @@ def evaluate(
     batch_size: Annotated[int | None, _counted("Images in a unit of work.")] = None,
     clip: Annotated[str | None, typer.Option(help="The CLIP model that scores utility.")] = None,
     save_images: Annotated[bool, typer.Option("--save-images", help="Keep every image.")] = False,
+    baseline: Baseline = "none",
+    at_clip: AtClip = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Check the options, and state a preset's time and disk."),
+    ] = False,
 ) -> None:
     """Sweep methods, signals and thresholds over a dataset, and write the report."""
     values = options.values() | vars(words) | vars(copies)
@@ -72,6 +89,9 @@ def evaluate(
         batch_size=batch_size,
         clip=clip,
         save_images=save_images,
+        baseline=baseline,
+        at_clip=at_clip,
+        dry_run=dry_run,
         **values,
     )
     if lines is not None:
@@ -83,29 +103,50 @@ def report(
     out: Annotated[
         Path | None, typer.Option(file_okay=False, help="Default: the run's folder.")
     ] = None,
+    baseline: Baseline = "none",
+    at_clip: AtClip = None,
 ) -> None:
     """Write a run's page, figures and tables."""
     from ..workflows.evaluation.report import write_report
+    from ..workflows.options import listed
 
-    _show(run, out or run, write_report(run, out or run))
+    _show(run, out or run, write_report(run, out or run, baseline, listed(at_clip, float)))
 
 
 def _show(run: Path, out: Path, lines: Any) -> None:
-    from ..workflows.evaluation.figures import curve_name
+    from ..workflows.evaluation.points import curve_name
     from ..workflows.evaluation.results import read_about
+    from ..workflows.evaluation.tables import MISSING, level_name
 
     about = read_about(run)
 
     def cells(x: Any) -> list[object]:
-        level = f"{x.false_alarms:.1%} alarms" if x.false_alarms > 0 else f"flag {x.flag:g}"
-        numbers = f"{x.copies:.1%}", f"{x.similarity:.2f}", f"{x.clip:.1f}", f"{x.changed:.1%}"
-        name = curve_name(x.method, x.signal, x.ramp)
-        return [name, "" if name == "unguarded" else level, *numbers, x.unresolved]
+        forms = {
+            "copies": ".1%",
+            "similarity": ".2f",
+            "clip": ".1f",
+            "cost": ".2f",
+            "changed": ".1%",
+        }
+        numbers = (MISSING if math.isnan(x[k]) else f"{x[k]:{v}}" for k, v in forms.items())
+        name = curve_name(x["method"], x["signal"], x["ramp"])
+        return [name, level_name(x), *numbers, x["unresolved"]]
 
-    columns = ["method", "threshold", "copies", "similarity", "CLIP", "changed", "unresolved"]
+    columns = [
+        "method",
+        "threshold",
+        "copies",
+        "similarity",
+        "CLIP",
+        "cost",
+        "changed",
+        "unresolved",
+    ]
     for kind, own in lines.groupby("kind", sort=False):
         title = f"{about['model']['model']}, {kind} prompts, {own.images.iloc[0]} images a point"
-        show_table(title, columns, map(cells, own.itertuples()))
+        show_table(title, columns, map(cells, own.to_dict("records")))
+    if links := about.get("links"):
+        say(f"{links['dead']} of {links['tried']} links were dead. Their prompts are left out.")
     if unreadable := about["unreadable_references"]:
         say(f"{len(unreadable)} references are missing or unreadable. The report lists them.")
     if black := lines.blacked_out.sum():

@@ -81,6 +81,8 @@ def _cells(line: dict[str, Any]) -> dict[str, Any]:
     remedy += "".join(f", {name} at {share:.0%}" for name, share in line["lora_shares"].items())
     if line["seed_used"] is not None:
         remedy += f", seed {line['seed_used']}"
+    if line["paraphraser_error"]:
+        remedy += f", since {line['paraphraser_error']}"
     return {
         "file": line["file"] or "withheld",
         "status": "blacked out" if line["blacked_out"] else line["status"],

@@ -26,7 +26,7 @@ _model, _guard, _words, _copies = map(_in, ["Model", "Guard", "Paraphrases", "Co
 Column = Annotated[
     str | None, typer.Option(help="The column of prompts, if not prompt, caption or text.")
 ]
-BatchSize = Annotated[int, typer.Option(min=1, max=1024, help="Images in one denoiser call.")]
+BatchSize = Annotated[int, typer.Option(min=1, max=1024, help="The most images at a time.")]
 ReferenceFolder = Annotated[
     Path | None, typer.Option(help="A folder of images that must not be reproduced.")
 ]
@@ -62,6 +62,14 @@ class ModelOptions:
     device: Annotated[str | None, _model("Default: the accelerator, if there is one.")] = None
     dtype: Annotated[
         str | None, _model("fp32, fp16 or bf16. Default: fp32 on a CPU, else the family's own.")
+    ] = None
+    variant: Annotated[str | None, _model("The weights' files to take, such as fp16.")] = None
+    revision: Annotated[str | None, _model("A branch, tag or commit on the hub.")] = None
+    offload: Annotated[
+        str | None, _model("Keep weights on the CPU until needed: model, group or sequential.")
+    ] = None
+    prediction_type: Annotated[
+        str | None, _model("epsilon or v_prediction, for a file that doesn't say.")
     ] = None
     plugin: Annotated[
         list[Path] | None,
@@ -127,6 +135,9 @@ class ParaphraseOptions:
     llm_timeout: Annotated[float, _words("Seconds to wait for the server.")] = 30.0
     llm_instruction: Annotated[str | None, _words("Replaces our instruction to the LLM.")] = None
     llm_options: Annotated[str | None, _words("More of the request, as a JSON object.")] = None
+    llm_device: Annotated[
+        str | None, _words("Keeps a local LLM there. Default: it borrows the model's device.")
+    ] = None
     keep: Annotated[list[str] | None, _words("A word that must survive. May be repeated.")] = None
 
     def build(self) -> "guarding.ParaphraseOptions":

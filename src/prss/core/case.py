@@ -9,6 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from .equations import finite
+from .errors import ParaphraseError
 from .frame import Frame, Signal
 from .host import Host, Output, Request
 from .plan import STOCK, Conditioning, Plan, Rule
@@ -72,6 +73,8 @@ class Case:
     rejected: list[Attempt] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    paraphraser_error: str | None = None
+    _scores: dict[Conditioning, float] = field(default_factory=dict)
 
     @property
     def first(self) -> Frame:
@@ -116,10 +119,17 @@ class Case:
 
     def score(self, conditioning: Conditioning | None = None) -> float:
         """The first-step signal of a substitute, or of the user's prompt."""
-        memo, key = self.first.memo, (self.signal, conditioning or self.first.prompt)
-        if key not in memo:
-            memo[key] = finite(self.signal.score(self.first, key[1]).item())
-        return float(memo[key])
+        if (text := conditioning or self.first.prompt) not in self._scores:
+            self._scores[text] = finite(self.signal.score(self.first, text).item())
+        return self._scores[text]
+
+    def reworded(self) -> Iterator[list[tuple[str, Conditioning]]]:
+        """The paraphrases. If they end in an error, the report has it, whoever catches it."""
+        try:
+            yield from self.paraphrases
+        except ParaphraseError as error:
+            self.paraphraser_error = str(error)
+            raise
 
     def anchoring(self, rule: Rule) -> Rule | None:
         """With no negative row, s is 1, and Eq. 15 has nothing to push with."""
@@ -188,6 +198,7 @@ class Case:
             blacked_out=self.output.blacked_out,
             scores=[Score(name, each.score, each.limit) for name, each in unguarded.items()],
             lora_shares=dict(self.plan.strengths),
+            paraphraser_error=self.paraphraser_error,
         )
 
 

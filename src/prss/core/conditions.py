@@ -43,6 +43,7 @@ class Conditions:
     loras: tuple[Lora, ...] = ()
     fingerprint: str = field(default="", repr=False)
     embedded_guidance: float | None = None
+    dtype: str = field(default="", repr=False)
 
     def differences(self, now: "Conditions", *, any_schedule: bool) -> list[str]:
         """Each way in which `now` invalidates thresholds that were made under these conditions."""
@@ -78,6 +79,10 @@ class Conditions:
                 f"{now.first_timestep:g}, which follows from the steps, sampler and strength"
             )
         return found
+
+    def rounds_like(self, other: "Conditions") -> bool:
+        """Rounding adds to the magnitude, most of all in bf16. Version 1 has no dtype."""
+        return self.dtype == other.dtype or not (self.dtype and other.dtype)
 
     def _lora_names(self) -> str:
         return ", ".join(f"LoRA {x.name} at {x.scale:g}" for x in self.loras) or "no LoRA"

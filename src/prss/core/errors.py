@@ -43,7 +43,7 @@ class UnresolvedWarning(UserWarning):
 
 
 class UncalibratedWarning(UserWarning):
-    """Published thresholds are in use, with an unmeasured false-alarm rate."""
+    """The thresholds are published ones, or another dtype's, so their rates are unmeasured."""
 
 
 def first_line(error: BaseException) -> str:

@@ -49,6 +49,8 @@ class Frame:
     predictions: dict[tuple[Prompt, float | None], Tensor] = field(default_factory=dict)
     # Other work that is paid for once, however many methods treat this image.
     memo: dict[Hashable, Any] = field(default_factory=dict)
+    # A key for each denoiser row that was wanted of it, even if another method had paid for that.
+    asked: set[Hashable] = field(default_factory=set)
 
     @property
     def is_first(self) -> bool:
@@ -68,12 +70,14 @@ class Frame:
     @torch.no_grad()
     def prefetch(self, prompts: Sequence[Prompt], timestep: float | None = None) -> None:
         """Compute in one batch what `predict` will be asked for."""
+        self.asked.update((each, timestep) for each in prompts)
         if missing := [each for each in prompts if (each, timestep) not in self.predictions]:
             rows = self.denoise(missing, None, timestep).split(1)
             self.predictions.update(zip(((x, timestep) for x in missing), rows, strict=True))
 
     def measure(self) -> list[Step]:
         """The run so far, with this step's m, which may cost an empty row."""
+        self.asked.add(("", None))
         if self.step.magnitude is None:
             value = finite(magnitude(self.predict(self.used), self.predict("")).item())
             self.step = replace(self.step, magnitude=value)
@@ -94,3 +98,5 @@ class Signal:
     masked: bool = False
     needs_text: bool = False
     lacking: Callable[[Any], str | None] = lambda host: None
+    # A plug-in's own functions, which `score` adapts.
+    plugged: tuple[Any, ...] = ()

@@ -51,6 +51,8 @@ class Plan:
     seed: int | None = None
     strengths: Mapping[str, float] = field(default_factory=dict)
     steer: Callable[[Tensor], Tensor] | None = None
+    # Whether each guided step's m is wanted, even where a negative prompt makes it cost a row.
+    traced: bool = True
 
     @property
     def keeps_the_start(self) -> bool:
@@ -58,4 +60,4 @@ class Plan:
         return self.latent is None and self.seed is None and not self.strengths
 
 
-STOCK = Plan("none")
+STOCK = Plan("none", traced=False)

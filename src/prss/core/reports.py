@@ -78,6 +78,7 @@ class Report:
     blacked_out: bool = False
     scores: list[Score] = field(default_factory=list)
     lora_shares: dict[str, float] = field(default_factory=dict)
+    paraphraser_error: str | None = None
 
     @property
     def may_be_a_copy(self) -> bool:

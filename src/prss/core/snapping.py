@@ -13,8 +13,9 @@ from .profile import Array, robust_spread
 class Snapping:
     """The centre and spread of each measure, and the spread of their standardised median.
 
-    `scores` has, for each calibration run, the higher of its picture's score and, if `guided`, of
-    its guidance's evidence. One limit on both therefore holds one false-alarm rate.
+    `scores` has, for each calibration run, the highest of its picture's score, its `sketch`'s and,
+    if `guided`, its guidance's evidence. One limit on all therefore holds one false-alarm rate.
+    `glance` is for the cheaper measures that come first.
     """
 
     centre: tuple[float, ...]
@@ -22,6 +23,8 @@ class Snapping:
     median_spread: float
     guided: bool
     scores: tuple[float, ...] = ()
+    glance: "Snapping | None" = None
+    sketch: "Snapping | None" = None
 
     def __post_init__(self) -> None:
         spreads = (*self.spread, self.median_spread)
@@ -30,6 +33,8 @@ class Snapping:
             raise ThresholdsError(
                 "Each of the pictures' measures needs a finite centre and spread."
             )
+        if self.glance and not self.glance.scores:
+            raise ThresholdsError("The pictures' glance has no scores.")
         if min(spreads) <= 0:
             raise ThresholdsError("The spreads of the pictures' measures must be positive.")
 

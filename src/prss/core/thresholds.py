@@ -118,7 +118,8 @@ class Limits:
         if self.conditions is None or other.conditions is None:
             raise ThresholdsError("Only calibrated thresholds can be merged.")
         differences = self.conditions.differences(other.conditions, any_schedule=False)
-        return self.signal == other.signal and not differences
+        alike = self.signal == other.signal and self.conditions.rounds_like(other.conditions)
+        return alike and not differences
 
     def for_signal(
         self, signal: str, *, with_profile: bool = False, with_pictures: bool = False
@@ -155,6 +156,7 @@ class Limits:
         A profile also holds for other steps and samplers, and pictures for any run of the model.
         """
         entries = self.for_signal(signal, with_profile=with_profile, with_pictures=with_pictures)
+        entries.sort(key=lambda entry: not entry.rounds_like(now))
         misfits = []
         for reach in range(1 + with_profile + with_pictures):
             misfits = [entry._misfits(now, reach) for entry in entries]
@@ -168,6 +170,9 @@ class Limits:
             f"These thresholds were made for {'; and for '.join(closest)}. "
             "Magnitudes don't carry over: use the calibrated settings, or calibrate for these."
         )
+
+    def rounds_like(self, now: Conditions) -> bool:
+        return self.conditions is None or self.conditions.rounds_like(now)
 
     def _misfits(self, now: Conditions, reach: int) -> list[str]:
         """At a reach of 1 the schedule may differ, and at 2 the LoRAs and the strength too."""

@@ -12,7 +12,7 @@ from ..core.frame import Frame
 from ..core.host import Output
 from ..core.plan import STOCK
 from ..core.reports import Match
-from .lora_fit import best_fits
+from .lora_fit import SUSPECT, best_fits
 
 # Of the threshold's distance from the nearer end of the scale.
 MARGIN = 0.25
@@ -81,5 +81,5 @@ def _blamed(
     fits = best_fits(
         {case: x for case, x in latents.items() if case in readings and readings[case].objects}
     )
-    blame = {case: adapter for case, (ratio, adapter) in fits.items() if ratio > 1}
+    blame = {case: adapter for case, (score, adapter) in fits.items() if score > SUSPECT}
     return {case: replace(reading, adapter=blame.get(case)) for case, reading in readings.items()}

@@ -50,10 +50,10 @@ def save_figure(figure: Figure, path: Path) -> None:
             figure.savefig(scratch, format=path.suffix[1:], dpi=130, bbox_inches="tight")
 
 
-def figure_url(figure: Figure) -> str:
+def figure_url(figure: Figure, dpi: int = 130) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
+        figure.savefig(buffer := io.BytesIO(), format="png", dpi=dpi, bbox_inches="tight")
     return _url(buffer.getvalue())
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -56,6 +57,28 @@ def content_digest(value: Any) -> str:
         return [array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
 
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=content).encode()).hexdigest()
+
+
+def sampled_digest(path: Path) -> str:
+    """Of the size and the end of a file, or of each in a folder. Weights differ throughout."""
+
+    def sample(file: Path) -> list[Any]:
+        with file.open("rb") as opened:
+            opened.seek(max((size := file.stat().st_size) - 2**20, 0))
+            return [size, hashlib.sha256(opened.read()).hexdigest()]
+
+    return digest([sample(x) for x in sorted([path, *path.glob("*")]) if x.is_file()])
+
+
+def relative(path: Path, root: Path) -> str:
+    return Path(os.path.relpath(path, root)).as_posix()
+
+
+def portable(value: Any) -> Any:
+    """With each absolute path cut to its last name, so that it holds on another machine."""
+    if isinstance(value, dict):
+        return {name: portable(item) for name, item in value.items()}
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def unused_path(path: Path) -> Path:

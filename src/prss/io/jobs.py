@@ -38,10 +38,14 @@ def is_first_process() -> bool:
 
 @dataclass(frozen=True)
 class Job:
-    """A folder that all the processes can see. They need no other way to talk to each other."""
+    """A folder that all the processes can see. They need no other way to talk to each other.
+
+    `recorded` gives the form in which settings are stored and compared.
+    """
 
     folder: Path
     kind: str
+    recorded: Callable[[Content], Content] = dict
     _worker: str = field(default_factory=lambda: f"worker-{uuid.uuid4().hex}")
 
     def lock(self, name: str) -> FileLock:
@@ -55,7 +59,9 @@ class Job:
 
     def settings(self) -> Content:
         path = self.folder / "settings.json"
-        return read_document(path, self.kind, FORMAT_VERSION) if path.exists() else {}
+        return self.recorded(
+            read_document(path, self.kind, FORMAT_VERSION) if path.exists() else {}
+        )
 
     def has_begun(self, stage: str) -> bool:
         return any(self.folder.glob(f"{stage}/{'[0-9]' * 6}.json"))
@@ -64,7 +70,7 @@ class Job:
         """Record settings, and refuse any change once a batch of `stage`, or of any, is stored."""
         self.check_folder()
         # DPM++ has an infinity among its settings, which JSON can't hold.
-        settings = json.loads(json.dumps(settings, default=str), parse_constant=str)
+        settings = self.recorded(json.loads(json.dumps(settings, default=str), parse_constant=str))
         with self.lock("settings"):
             stored = self.settings()
             earlier = {name: stored.get(name, value) for name, value in settings.items()}

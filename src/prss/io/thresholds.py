@@ -17,6 +17,7 @@ FORMAT_VERSION = 2
 _ADDED: dict[str, Any] = {
     "fingerprint": "",
     "embedded_guidance": None,
+    "dtype": "",
     "true_cfg_scale": 1.0,
     "pictures": None,
 }
@@ -26,7 +27,8 @@ def stored_form(value: Limits | Conditions, *, fingerprint: bool = True) -> dict
     """Without the fields that say nothing, so that jobs which stored version 1's form resume."""
 
     def kept(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        idle = [*_ADDED.items(), *(x for x in fields if x[0] == "fingerprint" and not fingerprint)]
+        unwanted = (x for x in fields if x[0] in ("fingerprint", "dtype") and not fingerprint)
+        idle = [*_ADDED.items(), *unwanted]
         return dict(field for field in fields if field not in idle)
 
     return asdict(value, dict_factory=kept)
@@ -73,5 +75,7 @@ def _fields(entry: dict[str, Any]) -> dict[str, Any]:
     if profile := entry.get("profile"):
         entry["profile"] = Profile(**_tuples(profile))
     if pictures := entry.get("pictures"):
+        for name in filter(pictures.get, ("glance", "sketch")):
+            pictures[name] = Snapping(**_tuples(pictures[name]))
         entry["pictures"] = Snapping(**_tuples(pictures))
     return _tuples(entry)

@@ -20,7 +20,8 @@ _CHATTER = re.compile(
     re.IGNORECASE,
 )
 _PREAMBLE = re.compile(r"^(?:sure|certainly|of course|here(?:'s| is| are))\b[^:]*:\s+", re.I)
-_THINKING = re.compile(r"<think>.*?(?:</think>|$)", re.DOTALL)
+# A chat template may open the reasoning itself, so that the reply has only the closing tag.
+_THINKING = re.compile(r"\A.*</think(?:ing)?>|<think(?:ing)?>.*", re.DOTALL | re.IGNORECASE)
 _QUOTED = re.compile(r'"([^"]*)"|“([^“”]*)”|\'([^\']*)\'|`([^`]*)`|\*+([^*]*)\*+')
 
 

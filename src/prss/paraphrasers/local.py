@@ -38,11 +38,15 @@ def _conversation(instruction: str, prompt: str) -> list[dict[str, str]]:
 
 @dataclass(eq=False)
 class LocalParaphraser(LlmParaphraser):
-    """The model is loaded when a prompt is first flagged and is not in the cache."""
+    """The model is loaded when a prompt is first flagged and is not in the cache.
+
+    Unless `resident`, it waits on the CPU, and comes to `device` only for a round that fits there.
+    """
 
     model: str = DEFAULT_MODEL
     device: str | None = None
     temperature: float = 0.7
+    resident: bool = True
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     @property
@@ -61,9 +65,23 @@ class LocalParaphraser(LlmParaphraser):
         device = pick_device(self.device)
         # Most CPUs only emulate the half precision that such models are stored in.
         dtype = torch.float32 if device.type == "cpu" else "auto"
-        return tokenizer, load_pretrained(AutoModelForCausalLM, self.model, dtype=dtype).to(device)
+        return tokenizer, load_pretrained(AutoModelForCausalLM, self.model, dtype=dtype)
 
     def ask(self, instruction: str, prompt: str, count: int, seed: int) -> list[str]:
+        with self._lock, torch.no_grad():
+            _, model = self._loaded
+            try:
+                model.to(pick_device(self.device))
+                return self._replies(instruction, prompt, count, seed)
+            except torch.OutOfMemoryError:
+                if self.resident:
+                    raise
+            finally:
+                if not self.resident:
+                    model.to("cpu")
+            return self._replies(instruction, prompt, count, seed)
+
+    def _replies(self, instruction: str, prompt: str, count: int, seed: int) -> list[str]:
         generator = torch.Generator().manual_seed(seed)
 
         # Gumbel noise under greedy decoding samples without touching the global generator,
@@ -74,25 +92,24 @@ class LocalParaphraser(LlmParaphraser):
             noisy = top + self.temperature * gumbel
             return torch.full_like(logits, -torch.inf).scatter(1, tokens, noisy.to(logits))
 
-        with self._lock, torch.no_grad():
-            tokenizer, model = self._loaded
-            chat = tokenizer.apply_chat_template(
-                [_conversation(instruction, prompt)] * count,
-                add_generation_prompt=True,
-                return_tensors="pt",
-            ).to(model.device)
-            # The replies all follow the same text, so it is read once.
-            read = model.base_model(chat.input_ids[:1, :-1], use_cache=True).past_key_values
-            read.batch_repeat_interleave(count)
-            room = min(2 * len(tokenizer(prompt).input_ids) + 16, MAX_REPLY_TOKENS)
-            output = model.generate(
-                **chat,
-                cache=read,
-                do_sample=False,
-                max_new_tokens=room,
-                logits_processor=[sample],
-            )
-            replies = output[:, chat.input_ids.shape[1] :].cpu()
-            ends = torch.tensor(model.generation_config.eos_token_id or tokenizer.eos_token_id)
-            whole = replies[torch.isin(replies, ends).any(1)]
-            return [tokenizer.decode(reply, skip_special_tokens=True) for reply in whole]
+        tokenizer, model = self._loaded
+        chat = tokenizer.apply_chat_template(
+            [_conversation(instruction, prompt)] * count,
+            add_generation_prompt=True,
+            return_tensors="pt",
+        ).to(model.device)
+        # The replies all follow the same text, so it is read once.
+        read = model.base_model(chat.input_ids[:1, :-1], use_cache=True).past_key_values
+        read.batch_repeat_interleave(count)
+        room = min(2 * len(tokenizer(prompt).input_ids) + 16, MAX_REPLY_TOKENS)
+        output = model.generate(
+            **chat,
+            cache=read,
+            do_sample=False,
+            max_new_tokens=room,
+            logits_processor=[sample],
+        )
+        replies = output[:, chat.input_ids.shape[1] :].cpu()
+        ends = torch.tensor(model.generation_config.eos_token_id or tokenizer.eos_token_id)
+        whole = replies[torch.isin(replies, ends).any(1)]
+        return [tokenizer.decode(reply, skip_special_tokens=True) for reply in whole]

@@ -1,14 +1,28 @@
 """AdamW inside a call that runs without gradients."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..core.equations import finite
+from ..core.errors import UnsupportedError, first_line
+from ..core.frame import Frame
 
 T = TypeVar("T")
+
+
+def gradients_of(loss: Tensor, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    """Unlike backward(), this leaves no .grad on the user's weights."""
+    try:
+        return torch.autograd.grad(loss, inputs)
+    except RuntimeError as error:
+        if "memory" in str(error):
+            raise
+        raise UnsupportedError(
+            f"The denoiser gives no gradients, as some quantised ones don't: {first_line(error)}"
+        ) from error
 
 
 def descend(
@@ -28,24 +42,27 @@ def descend(
         yield point.detach().to(start.dtype, copy=True), finite(loss.item())
         if done < updates:
             with torch.inference_mode(False):
-                # Unlike backward(), this leaves no .grad on the user's weights.
-                (point.grad,) = torch.autograd.grad(loss, point)
+                (point.grad,) = gradients_of(loss, [point])
                 point.grad[:, :frozen] = 0
                 optimizer.step()
 
 
 def until(
-    points: Iterator[tuple[T, float]], target: float, visited: list[tuple[T, float]], updates: int
+    points: Iterator[tuple[T, float]], target: float, updates: int, frame: Frame, name: Hashable
 ) -> tuple[int, T, float]:
     """The first point at or below `target`, or else the last: its index, value and loss.
 
-    `visited` remembers the descent, so that a sweep over targets seldom has to repeat it.
+    The frame remembers the descent by `name`, so that a sweep seldom has to repeat it.
     """
-    if len(visited) <= updates and all(loss > target for _, loss in visited):
+    visited: list[tuple[T, float, set[Hashable]]] = frame.memo.setdefault(name, [])
+    if len(visited) <= updates and all(loss > target for _, loss, _ in visited):
         visited.clear()
+        earlier = set(frame.asked)
         for point, loss in points:
-            visited.append((point, loss))
+            visited.append((point, loss, frame.asked - earlier))
+            earlier |= frame.asked
             if loss <= target:
                 break
-    passing = (index for index, (_, loss) in enumerate(visited) if loss <= target)
-    return (index := next(passing, updates)), *visited[index]
+    index = next((at for at, (_, loss, _) in enumerate(visited) if loss <= target), updates)
+    frame.asked.update(*(rows for _, _, rows in visited[: index + 1]))
+    return index, *visited[index][:2]

@@ -22,10 +22,11 @@ def engineered(case: Case, target: float, applied: str, rule: Rule | None) -> Pl
 
     points = descend(prompt.tokens, signal, LEARNING_RATE, MAX_UPDATES, frozen=1)
     conditionings = ((replace(prompt, tokens=tokens), loss) for tokens, loss in points)
-    visited = case.first.memo.setdefault(("engineered", case.signal), [])
     # A later step or a reference image can flag a prompt that is under the target already.
     goal = target if case.score() > target else case.score() / 2
-    updates, conditioning, score = until(conditionings, goal, visited, MAX_UPDATES)
+    updates, conditioning, score = until(
+        conditionings, goal, MAX_UPDATES, case.first, ("engineered", case.signal.name)
+    )
     case.notes.append(f"{updates} updates of the prompt's embedding left the signal at {score:.3g}")
     identity = f"engineered {case.signal.name} {updates}"
     return Plan(applied, conditioning, rule=rule, resolved=score <= target, identity=identity)

@@ -10,8 +10,9 @@ from ..core.host import Host
 from ..core.plan import Plan
 from .descent import descend, until
 
+# As in the authors' generate_images.py.
 LEARNING_RATE = 0.01
-MAX_UPDATES = 50
+MAX_UPDATES = 1000
 
 
 def lacking(host: Host) -> str | None:
@@ -25,7 +26,6 @@ def initial_noise(case: Case) -> Iterator[Plan]:
         return magnitude(*first.denoise([first.prompt, ""], latent, None).chunk(2))
 
     points = descend(first.latent, first_magnitude, LEARNING_RATE, MAX_UPDATES)
-    visited = first.memo.setdefault("initial-noise", [])
-    updates, latent, value = until(points, flag, visited, MAX_UPDATES)
+    updates, latent, value = until(points, flag, MAX_UPDATES, first, "initial-noise")
     case.notes.append(f"{updates} updates of the initial noise left m at {value:.3g}")
     yield Plan("initial-noise", latent=latent, resolved=value <= flag, identity=f"noise {updates}")

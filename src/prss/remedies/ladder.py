@@ -26,7 +26,7 @@ def gentlest_first(case: Case) -> Iterator[Plan]:
     while plan:
         seed = seed_for("new seed", noise_key(case.first.latent), len(case.tried))
         strengths = {**case.plan.strengths, **plan.strengths}
-        yield replace(plan, seed=seed, strengths=strengths, identity=None)
+        yield replace(plan, seed=seed, strengths=strengths, identity=None, traced=False)
         plan = _weaker(case) or next(others, None)
 
 
@@ -72,7 +72,7 @@ def _by_guidance(case: Case) -> Iterator[Plan]:
 
 def _paraphrases(case: Case, rule: Rule | None = None) -> Iterator[Plan]:
     try:
-        for batch in case.paraphrases if case.prompt else ():
+        for batch in case.reworded() if case.prompt else ():
             yield from (reworded("paraphrase", text, encoded, rule) for text, encoded in batch)
     except ParaphraseError as error:
         case.notes.append(f"went on without paraphrases: {error}")

@@ -16,7 +16,7 @@ def reworded(applied: str, text: str, conditioning: Conditioning, rule: Rule | N
 
 def scored(case: Case, applied: str, rule: Rule | None) -> Iterator[tuple[Plan, float]]:
     """Paraphrases in order, scored on the image's own noise and recorded as they are read."""
-    for batch in case.paraphrases:
+    for batch in case.reworded():
         case.first.prefetch([conditioning for _, conditioning in batch])
         for text, conditioning in batch:
             case.candidates.append(Candidate(text, score := case.score(conditioning)))

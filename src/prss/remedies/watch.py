@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from ..core.case import Case
 from ..core.equations import ramp
-from ..core.errors import ParaphraseError
+from ..core.errors import ParaphraseError, UnsupportedError
 from ..core.plan import Conditioning, Plan, Rule
 from .engineering import engineered
 from .search import scored
@@ -83,8 +83,12 @@ class Watch:
 
     def engineering(self, case: Case) -> Iterator[Plan]:
         """Whether it worked is for the whole run to show, whatever the descent reached."""
-        plan = engineered(case, _first_step_at(case, 0), "pr", self.rule(case))
-        yield replace(plan, resolved=True)
+        try:
+            plan = engineered(case, _first_step_at(case, 0), "pr", self.rule(case))
+        except UnsupportedError as error:
+            case.notes.append(f"went on without pr: {error}")
+        else:
+            yield replace(plan, resolved=True)
 
     def harder(self, case: Case) -> Iterator[Plan]:
         """The last plan runs to its end, and a paraphrase bears a push far better than `pr`."""

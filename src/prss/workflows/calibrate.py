@@ -3,7 +3,8 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,20 @@ from ..core.profile import Array, Profile, fit_profile, rehearsal_steps, robust_
 from ..core.randomness import first_seed, seed_for
 from ..core.snapping import Snapping, fit_snapping
 from ..core.thresholds import RAMP_RATIO
-from ..detectors import snap_back
+from ..detectors import sketch, snap_back
 from ..detectors.restoration import Picture
 from ..guard import check_fit
+from ..hosts.diffusers.identity import lora_samples
 from ..io.files import content_digest, digest, read_document, write_document
-from ..io.progress import batched, track
+from ..io.pretrained import cache_folder
+from ..io.progress import Forecast, batched, track
 from ..io.prompts import check_prompt, read_prompts
+from ..io.sources import source_digest
 from ..io.thresholds import Thresholds, stored_form
 from ..methods import signal_named
 from .guarding import DescriptorOptions
 from .model import Model
+from .origins import digest_of
 from .survey import survey, wants_masks
 
 ORDINARY_PROMPTS = Path(__file__).with_name("ordinary_prompts.txt")
@@ -42,7 +47,7 @@ logger = logging.getLogger("prss")
 
 @dataclass(frozen=True)
 class Measurement:
-    """One unguarded run. `picture` has the measures of how it snaps back, if they could be had."""
+    """One unguarded run. The last three say how it snaps back, where that could be had."""
 
     prompt: str
     scores: dict[str, float]
@@ -50,6 +55,8 @@ class Measurement:
     magnitudes: list[float]
     is_copy: bool
     picture: list[float] | None = None
+    glance: list[float] | None = None
+    sketch: list[float] | None = None
 
 
 def check_sample(prompts: Sequence[str], false_alarms: float) -> None:
@@ -69,12 +76,14 @@ def calibrate(
     references: References | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    cache: bool = True,
     **pipeline_arguments: Any,
 ) -> Thresholds:
     """Run each ordinary prompt once, and flag whatever is rarer among them than `false_alarms`.
 
     Give `pipeline_arguments` (size, steps, guidance) as you will give them to the guard. Runs that
-    match `references` are left out. With a `checkpoint` folder, an interrupted call resumes.
+    match `references` are left out. The runs are kept in `checkpoint`, or else in the user's cache,
+    so a second call for the same model resumes, or returns at once.
     """
     if isinstance(prompts, str | os.PathLike):
         raise InputError("prompts must be a list of prompts, not one string or a path.")
@@ -95,20 +104,57 @@ def calibrate(
         raise InputError("Calibrate with one image a prompt. The thresholds hold with any number.")
 
     keys = _keys(model, first.conditions, [signals, seed], references)
+    if not checkpoint and cache and not any(map(callable, model.arguments.values())):
+        # A callback or a signal may do something else by the next call.
+        sources = [
+            source_digest([snap_back, sketch]),
+            *(digest_of(signal_named(x)) for x in signals),
+        ]
+        keys = [[*keys[0], lora_samples(model.pipe), model.place.type, sources]]
+        folder: Path | None = cache_folder("calibrations")
+    else:
+        folder = Path(checkpoint) if checkpoint else None
+    batches = [_Batch(batch, folder, keys) for batch in batched(enumerate(prompts), batch_size)]
+    todo = sum(len(batch.prompts) for batch in batches if not batch.saved)
+    where = f"on {model.place} in {first.conditions.dtype}"
+    forecast = Forecast(
+        f"Calibrating {todo} prompts {where}", todo * len(first.first[0].timesteps), progress
+    )
+
+    def measured(part: Sequence[tuple[int, str]]) -> list[Measurement]:
+        seeds = [seed_for("calibration", seed, index) for index, _ in part]
+        return measure(model, [x for _, x in part], seeds, signals, references, forecast.advance)
+
     runs: list[Measurement] = []
-    batches = list(batched(enumerate(prompts), batch_size))
     for batch in track(batches, "Calibrating", len(batches), progress):
-        paths = [Path(checkpoint, f"{digest([key, batch])}.json") for key in keys if checkpoint]
-        if saved := next(filter(Path.exists, paths), None):
-            stored = read_document(saved, "calibration", CHECKPOINT_VERSION)["runs"]
-            runs += [Measurement(**run) for run in stored]
-            continue
-        seeds = [seed_for("calibration", seed, index) for index, _ in batch]
-        runs += (measured := measure(model, [x for _, x in batch], seeds, signals, references))
-        if paths:
-            content = {"runs": [asdict(run) for run in measured]}
-            write_document(paths[0], "calibration", CHECKPOINT_VERSION, content)
+        if not (own := batch.load()):
+            batch.save(own := model.in_slices(batch.prompts, measured), must=bool(checkpoint))
+        runs += own
     return fit_thresholds(runs, first.conditions, first.guidance, false_alarms, first.guided)
+
+
+class _Batch:
+    """Numbered prompts, and where their runs are kept."""
+
+    def __init__(
+        self, prompts: list[tuple[int, str]], folder: Path | None, keys: list[list[Any]]
+    ) -> None:
+        self.prompts = prompts
+        self._paths = [folder / f"{digest([key, prompts])}.json" for key in keys] if folder else []
+        self.saved = next(filter(Path.exists, self._paths), None)
+
+    def load(self) -> list[Measurement]:
+        if not self.saved:
+            return []
+        stored = read_document(self.saved, "calibration", CHECKPOINT_VERSION)["runs"]
+        return [Measurement(**run) for run in stored]
+
+    def save(self, runs: list[Measurement], must: bool) -> None:
+        """A cache that can't be written stops nothing."""
+        with nullcontext() if must else suppress(OSError):
+            for path in self._paths[:1]:
+                content = {"runs": [asdict(run) for run in runs]}
+                write_document(path, "calibration", CHECKPOINT_VERSION, content)
 
 
 def _plain(model: Model, given: dict[str, Any], decoded: bool) -> dict[str, Any]:
@@ -143,10 +189,12 @@ def measure(
     seeds: Sequence[int],
     signals: Sequence[str],
     references: References | None,
+    on_step: Callable[[int], None] = lambda images: None,
 ) -> list[Measurement]:
     host, arguments = model.host, model.call(prompts, seeds)
     with host.holding():
-        runs = survey(host, request := host.request(arguments, wants_masks(signals)), signals)
+        request = host.request(arguments, wants_masks(signals))
+        runs = survey(host, request, signals, on_step=on_step)
         if not runs[0].steady and arguments.get("callback_on_step_end"):
             # The guard rehearses such a call without its callback, so that is the run to know.
             arguments = model.call(prompts, seeds, callback_on_step_end=None)
@@ -156,8 +204,13 @@ def measure(
             for image, run in enumerate(runs)
             if run.output.latent is not None
         ]
-        snaps: Sequence[list[float] | None]
-        snaps = snap_back.measures(host, request, pictures) or [None] * len(runs)
+        found = [each(host, request, pictures) for each in (snap_back.measures, snap_back.glances)]
+        starts = [
+            (at, first.latent.float(), first.prompt) for at, first in enumerate(request.first)
+        ]
+        if pictures and host.starts_from_noise and pictures[0].latent.shape == starts[0][1].shape:
+            found.append(sketch.sketches(host, request, starts))
+        snaps: Sequence[tuple[Any, ...]] = list(zip(*found, strict=True)) or [()] * len(runs)
     copies = [False] * len(runs)
     if references is not None:
         matches = references.nearest(host.pictures([run.output for run in runs]))
@@ -169,7 +222,7 @@ def measure(
             [step.timestep for step in run.output.trace],
             run.signals["magnitude"],
             is_copy,
-            snap,
+            *snap,
         )
         for prompt, run, is_copy, snap in zip(prompts, runs, copies, snaps, strict=True)
     ]
@@ -191,6 +244,7 @@ def calibrate_to_file(
     references: Path | None,
     batch_size: int,
     add: bool,
+    cache: bool,
 ) -> tuple[Thresholds, int]:
     """The new entries, which `out` then holds, and the number of prompts behind them."""
     texts = read_prompts(prompts or ordinary_prompts(model), column)
@@ -202,18 +256,21 @@ def calibrate_to_file(
     earlier = Thresholds.load(out) if out.exists() else None
     known = copies.references(references, model) if references else None
     check_fit(model.host, "none", signals[0])
-    (checkpoint := out.with_name(f"{out.name}.partial")).mkdir(parents=True, exist_ok=True)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    # Where version 1 kept an interrupted command's runs.
+    checkpoint = out.with_name(f"{out.name}.partial")
     settings: dict[str, Any] = {"seed": model.seed, "batch_size": batch_size, "references": known}
     thresholds = calibrate(
         model.pipe,
         texts,
         false_alarms,
         signal=signals,
-        checkpoint=checkpoint,
+        checkpoint=checkpoint if checkpoint.exists() else None,
+        cache=cache,
         **settings | model.arguments,
     )
     (earlier.merge(thresholds) if earlier else thresholds).save(out)
-    shutil.rmtree(checkpoint)
+    shutil.rmtree(checkpoint, ignore_errors=True)
     return thresholds, len(texts)
 
 
@@ -290,5 +347,13 @@ def _snapping(
     if guided:
         evidence = profile.evidence(runs[0].timesteps, [run.magnitudes for run in runs])
         scores = np.maximum(scores, evidence[:, -1])
+    if runs[0].sketch:
+        sketched = fit_snapping(sketches := np.array([run.sketch for run in runs]), False)
+        snapping, scores = (
+            replace(snapping, sketch=sketched),
+            np.maximum(scores, sketched.score(sketches)),
+        )
     kept = np.delete(scores, _outliers(scores, len(runs) - needed))
-    return replace(snapping, scores=tuple(sorted(kept.tolist())))
+    glance = fit_snapping(glances := np.array([run.glance for run in runs]), False)
+    glance = replace(glance, scores=tuple(sorted(glance.score(glances).tolist())))
+    return replace(snapping, scores=tuple(sorted(kept.tolist())), glance=glance)

@@ -1,10 +1,9 @@
 """Sweeps methods, signals and thresholds over a dataset."""
 
-import inspect
 import logging
-import tomllib
+import os
 from collections.abc import Sequence
-from importlib.resources import files
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,21 @@ from ..copies.descriptors import SSCD
 from ..core.errors import InputError
 from ..guard import PUBLISHED
 from ..io.jobs import is_first_process
-from .bundles import bundles
-from .evaluation.experiment import Experiment, read_items
+from ..io.progress import console
+from .evaluation.comparisons import check_baseline
+from .evaluation.experiment import (
+    Experiment,
+    earlier_points,
+    evaluation_in,
+    read_memorized,
+    with_ordinary,
+)
+from .evaluation.fetching import fetch
 from .evaluation.metrics import ClipScore
-from .evaluation.points import sweep
+from .evaluation.points import BASELINE, sweep
+from .evaluation.presets import outlook, preset_for
 from .evaluation.report import write_report
-from .guarding import split_options
+from .guarding import DescriptorOptions, ParaphraseOptions, split_options
 from .model import AnyPath, Model
 from .options import listed
 
@@ -27,19 +35,6 @@ USUAL_RATES = [0.01, 0.05, 0.2]
 USUAL_FLAGS = [1, 2, 3, 4, 5]
 
 logger = logging.getLogger("prss")
-
-
-def _preset(name: str | None, model: Any) -> dict[str, Any]:
-    """A bundled model is a preset too, and its own default."""
-    source = files("prss.workflows.evaluation") / "presets.toml"
-    presets = tomllib.loads(source.read_text("utf-8"))
-    presets |= {k: {"model": k, "clip": k} | each.evaluate for k, each in bundles().items()}
-    own = model if isinstance(model, str) else getattr(model, "name_or_path", None)
-    name = name or (str(own) if own in bundles() else "default")
-    if name not in presets:
-        raise InputError(f"There is no preset {name!r}. Choose from: {', '.join(presets)}.")
-    chosen: dict[str, Any] = presets["default"] | presets[name]
-    return chosen
 
 
 def _path(given: AnyPath | None) -> Path | None:
@@ -55,7 +50,7 @@ def evaluate(
     ordinary: AnyPath | None = None,
     column: str | None = None,
     limit: int | None = None,
-    preset: str | None = None,
+    preset: AnyPath | None = None,
     methods: str | Sequence[str] | None = None,
     signals: str | Sequence[str] | None = None,
     flags: str | float | Sequence[float] | None = None,
@@ -66,23 +61,26 @@ def evaluate(
     batch_size: int | None = None,
     clip: str | None = None,
     save_images: bool = False,
+    baseline: str = BASELINE,
+    at_clip: str | float | Sequence[float] | None = None,
+    dry_run: bool = False,
     **options: Any,
 ) -> pd.DataFrame | None:
     """What `prss evaluate` does, with its options as arguments. `model` may be a pipeline.
 
-    Returns the summary, a line for each kind of prompt and point, but None in a launcher's later
-    processes. The results and the report are in `out`; give it again to resume or extend.
+    Returns the summary, a line for each kind of prompt and point, but None in a dry run and in a
+    launcher's later processes. All else is in `out`; give it again to resume or extend.
     """
-    usual = _preset(preset, model)
+    usual = preset_for(None if preset is None else os.fspath(preset), model)
     given = {name: value for name, value in options.items() if value is not None}
-    shared = inspect.signature(Model).parameters.keys() | {"descriptor"}
-    settings = {name: usual[name] for name in usual.keys() & shared - {"model"}} | given
+    groups = Model, ParaphraseOptions, DescriptorOptions
+    shared = {each.name for group in groups for each in fields(group)} - {"model"}
+    settings = {name: usual[name] for name in usual.keys() & shared} | given
     loaded, words, copies = split_options(model or usual.get("model"), settings)
-    if dataset is None and loaded.bundle is None:
-        raise InputError("Give --dataset: the memorized prompts and their training images.")
-    if dataset is None and loaded.bundle:
+    if dataset is None and loaded.bundle and "fetch" not in usual:
         dataset, ordinary = loaded.bundle.dataset, ordinary or loaded.bundle.ordinary
-    items = read_items(Path(str(dataset)), _path(references), _path(ordinary), column, limit)
+    if dataset is None and "fetch" not in usual:
+        raise InputError("Give --dataset: the memorized prompts and their training images.")
 
     thresholds = loaded.calibrated or PUBLISHED
     by_flag, by_rate = listed(flags, float), listed(false_alarms, float)
@@ -99,6 +97,25 @@ def evaluate(
         by_flag,
         by_rate,
     )
+    folder, limit, utilities = Path(out), limit or usual.get("limit"), listed(at_clip, float)
+    check_baseline(baseline, [point.method for point in (*earlier_points(folder), *points)])
+    counts = images or usual["images"], ordinary_images or usual["ordinary_images"]
+    paraphraser, descriptor = words.build(loaded), copies.build(loaded, SSCD)
+    (job := evaluation_in(folder)).check_folder()
+    if "seconds_per_image" in usual and is_first_process():
+        console.print(outlook(usual, points, limit, counts, save_images, loaded.place))
+    if dry_run:
+        return None
+
+    notes = {"published": usual["published"]} if "published" in usual else {}
+    if dataset is None:
+        with job.lock("fetching"):
+            fetched = fetch(usual["fetch"], folder / "data", limit)
+        memorized, ordinary = fetched.items, ordinary or fetched.ordinary
+        notes["links"] = fetched.links
+    else:
+        memorized = read_memorized(Path(dataset), _path(references), column)
+    items = with_ordinary(memorized, _path(ordinary), column, limit)
     if not loaded.calibrated:
         logger.warning("With no thresholds, the ramp is the authors' 3 to 5, set for SD 1.4.")
     if not any(item.kind == "ordinary" for item in items):
@@ -108,12 +125,12 @@ def evaluate(
         items,
         points,
         thresholds,
-        *words.build(loaded),
-        descriptor=copies.build(loaded, SSCD),
-        clip=ClipScore(clip or usual["clip"], loaded.place),
-        images=images or usual["images"],
-        ordinary_images=ordinary_images or usual["ordinary_images"],
-        batch_size=batch_size or usual["batch_size"],
-        save_images=save_images,
-    ).run(Path(out))
-    return write_report(Path(out), Path(out)) if is_first_process() else None
+        *paraphraser,
+        descriptor,
+        ClipScore(clip or usual["clip"], loaded.place),
+        *counts,
+        batch_size or usual["batch_size"],
+        save_images,
+        notes,
+    ).run(folder)
+    return write_report(folder, folder, baseline, utilities) if is_first_process() else None

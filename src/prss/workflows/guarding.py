@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..core.errors import InputError
 from ..core.randomness import first_seed
 from ..guard import Guard, MissingThresholds, calibration_command, choose_method
 from ..hosts.diffusers.loading import split_lora
+from ..io.pretrained import pick_device
 from ..io.thresholds import Thresholds
 from ..io.trainers import recorded_words
 from ..paraphrasers.fixed import FixedParaphraser
@@ -21,7 +22,8 @@ from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
 from .model import AnyPath, Model
 
 _CALIBRATED = (
-    "steps guidance true_cfg_scale width height scheduler model_config image mask strength"
+    "steps guidance true_cfg_scale width height scheduler model_config image mask strength "
+    "dtype variant revision offload prediction_type"
 )
 
 
@@ -36,6 +38,7 @@ class ParaphraseOptions:
     llm_instruction: str | None = None
     llm_options: Mapping[str, Any] | str | None = None
     keep: Sequence[str] | None = None
+    llm_device: str | None = field(default=None, repr=False)
 
     def build(self, model: Model) -> tuple[FixedParaphraser | LlmParaphraser, str]:
         """The paraphraser, and a name for it."""
@@ -53,7 +56,8 @@ class ParaphraseOptions:
             settings["instruction"] = self.llm_instruction
         if not self.llm_url:
             name = self.llm or DEFAULT_MODEL
-            return LocalParaphraser(name, model.device, **settings), name
+            device = str(pick_device(self.llm_device) if self.llm_device else model.place)
+            return LocalParaphraser(name, device, resident=bool(self.llm_device), **settings), name
         if not self.llm:
             raise InputError("--llm-url also needs --llm, the model's name on that server.")
         from ..paraphrasers.server import OpenAIParaphraser

@@ -4,12 +4,12 @@ import copy
 import math
 import os
 import runpy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -20,20 +20,25 @@ from ..hosts.diffusers.host import DiffusersHost
 from ..hosts.diffusers.identity import lora_samples
 from ..hosts.diffusers.loading import (
     CHECKPOINTS,
-    check_names,
+    Loading,
     family_at,
     load_pipeline,
     replace_loras,
 )
-from ..hosts.diffusers.pipeline import altered, silent
+from ..hosts.diffusers.pipeline import altered, decoding_singly, silent
 from ..io.files import content_digest, digest
 from ..io.images import read_image
-from ..io.pretrained import pick_device, pick_dtype
+from ..io.pretrained import is_out_of_memory, pick_device, pick_dtype
 from ..io.thresholds import Thresholds, stored_form
 from .bundles import bundles
 
 AnyPath = str | os.PathLike[str]
-_LOADING = ("scheduler", "lora", "model_config", "device", "dtype")
+T = TypeVar("T")
+U = TypeVar("U")
+
+# On a CPU, a batch of more pixels than this is no faster, and running out of memory is fatal.
+CPU_PIXELS = 2**15
+_LOADING = [each.name for each in fields(Loading)]
 # These show in a request's conditions and guidance.
 _RECORDED = ("num_inference_steps", "guidance_scale", "width", "height")
 
@@ -64,6 +69,10 @@ class Model:
     model_config: str | None = None
     device: str | None = None
     dtype: str | None = None
+    variant: str | None = None
+    revision: str | None = None
+    offload: str | None = None
+    prediction_type: str | None = None
     plugin: Sequence[AnyPath] | None = None
     image: Any = None
     mask: Any = None
@@ -88,16 +97,20 @@ class Model:
         self.is_named = isinstance(self.model, str | os.PathLike)
         if self.is_named:
             self.name = os.fspath(self.model)
-            check_names(self.name, self.scheduler, self.lora or ())
+            self._loading = Loading(**{name: getattr(self, name) for name in _LOADING})
+            bundle = bundles().get(self.name)
+            self._source = str(bundle.pipeline) if bundle else self.name
+            self._loading.check(self._source)
             self.place = pick_device(self.device)
             pick_dtype(self.place, self.dtype)
-        elif given := [name for name in _LOADING if getattr(self, name)]:
+        elif given := [name for name in (*_LOADING, "device") if getattr(self, name)]:
             raise InputError(f"{given[0]} goes with a model's name. Set it on your own pipeline.")
         else:
             self.name, self.place = self.host.pipeline.name, self.host.pipeline.device
         self.bundle = bundles().get(self.name)
         self.calibrated = self._thresholds()
         self.arguments = self._arguments()
+        self._fitting: dict[int, int] = {}
 
     def _thresholds(self) -> Thresholds | None:
         if self.thresholds is None:
@@ -181,15 +194,7 @@ class Model:
         if not self.is_named:
             return silent(DiffusersHost(self.model).pipeline.stock)
         task = "text-to-image" if self.image is None else "inpainting" if self.mask else "img2img"
-        pipe = load_pipeline(
-            str(self.bundle.pipeline) if self.bundle else self.name,
-            self.place,
-            self.dtype,
-            self.scheduler,
-            self.lora or (),
-            self.model_config,
-            task,
-        )
+        pipe = load_pipeline(self._source, self.place, self._loading, task)
         pipe.register_to_config(_name_or_path=self.name)
         return pipe
 
@@ -201,7 +206,7 @@ class Model:
     def takes_prompt(self) -> bool:
         """For a model's name, this is known before its weights are loaded."""
         if self.is_named and not self.bundle and Path(self.name).suffix not in CHECKPOINTS:
-            return family_at(self.name).tokens is not None
+            return family_at(self.name, self.revision).tokens is not None
         return self.is_named or self.host.pipeline.takes_prompt
 
     def call(self, prompts: Sequence[str], seeds: Sequence[int], **changes: Any) -> dict[str, Any]:
@@ -251,6 +256,36 @@ class Model:
             "loras_digest": digest(lora_samples(self.pipe)),
             "arguments_digest": content_digest(others),
         }
+
+    def in_slices(
+        self, items: Sequence[T], work: Callable[[Sequence[T]], Sequence[U]], weight: int = 1
+    ) -> list[U]:
+        """Does a batch in parts that fit. Each item takes the memory of `weight` images.
+
+        On an accelerator, a part that runs out of memory is halved, down to the one image of a
+        stock call.
+        """
+        most = self._fitting.get(weight, len(items))
+        if self.place.type == "cpu":
+            pixels = self.conditions.width * self.conditions.height * weight
+            most = min(most, max(CPU_PIXELS // pixels, 1))
+        done: list[U] = []
+        start = 0
+        while part := items[start : start + most]:
+            try:
+                with decoding_singly(self.pipe):
+                    done += work(part)
+                start += len(part)
+            except (RuntimeError, MemoryError) as error:
+                if len(part) == 1 or not is_out_of_memory(error):
+                    raise
+                most = self._fitting[weight] = len(part) // 2
+        return done
+
+    def pictures(self, prompts: Sequence[str], seeds: Sequence[int]) -> list[Any]:
+        """The stock images."""
+        pairs = list(zip(prompts, seeds, strict=True))
+        return self.in_slices(pairs, lambda part: self.generate(*zip(*part, strict=True)).images)
 
     def generate(self, prompts: Sequence[str], seeds: Sequence[int], **changes: Any) -> Any:
         """The stock output."""

@@ -14,15 +14,19 @@ from ..core.host import Request
 from ..core.plan import Conditioning
 from ..core.profile import rehearsal_steps
 from ..core.randomness import seed_for
-from ..guard import check_fit
+from ..guard import check_fit, warn_of_dtype
 from ..hosts.diffusers import tokens
 from ..io.files import digest
 from ..io.thresholds import Thresholds
 from ..methods import signal_named
+from ..remedies.descent import gradients_of
 from .model import Model
 from .survey import survey
 
 Words = list[tuple[str, float]]
+
+# A gradient keeps every layer's activations, where an image has one layer's at a time.
+GRADIENT_WEIGHT = 4
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Scanner:
         self._limits = self.thresholds and self.thresholds.select(
             self.signal, self.model.conditions
         )
+        warn_of_dtype(self._limits, self.model.conditions)
 
     def settings(self) -> dict[str, Any]:
         """What decides the scores."""
@@ -75,6 +80,9 @@ class Scanner:
 
     def score(self, prompts: Sequence[str]) -> list[dict[str, Any]]:
         """`score` is the signal's mean over noises and steps. `flagged` needs thresholds."""
+        return self.model.in_slices(prompts, self._score)
+
+    def _score(self, prompts: Sequence[str]) -> list[dict[str, Any]]:
         with self.model.host.holding():
             if self.steps == 1 and not self._signal.masked:
                 encoded = self._encode(prompts)
@@ -101,6 +109,9 @@ class Scanner:
 
     def explain(self, prompts: Sequence[str]) -> list[Words]:
         """Each word's share in the first-step m."""
+        return self.model.in_slices(prompts, self._explain, GRADIENT_WEIGHT)
+
+    def _explain(self, prompts: Sequence[str]) -> list[Words]:
         with self.model.host.holding():
             by_token = self.model.host.tokens_follow_words
             weighted = self._gradients(prompts) if by_token else map(self._omissions, prompts)
@@ -118,7 +129,7 @@ class Scanner:
             with torch.inference_mode(False), torch.enable_grad():
                 leaves = [replace(c, tokens=c.tokens.clone().requires_grad_()) for c in encoded]
                 total = magnitude(first.denoise(leaves, None, None), first.predict("")).sum()
-                gradients = torch.autograd.grad(total, [leaf.tokens for leaf in leaves])
+                gradients = gradients_of(total, [leaf.tokens for leaf in leaves])
             norms += torch.cat(gradients).float().norm(dim=-1).cpu()
         return [
             [

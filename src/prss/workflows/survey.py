@@ -1,6 +1,6 @@
 """An unguarded run that is only measured."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,7 +30,11 @@ def wants_masks(signals: Sequence[str]) -> bool:
 
 
 def survey(
-    host: Host, request: Request, signals: Sequence[str] = (), steps: int | None = None
+    host: Host,
+    request: Request,
+    signals: Sequence[str] = (),
+    steps: int | None = None,
+    on_step: Callable[[int], None] = lambda images: None,
 ) -> list[Survey]:
     """For each image. Cut short at `steps`, the run makes no picture and no mask."""
     last: dict[int, Frame] = {}
@@ -46,6 +50,7 @@ def survey(
             if masked:
                 differences[image].append(frame.predict(frame.prompt) - frame.predict("").float())
         last.update(frames)
+        on_step(len(frames))
         return [image for image, frame in frames.items() if len(frame.trace) != steps]
 
     outputs = host.run(request, dict.fromkeys(range(len(request.first)), STOCK), on_frame)

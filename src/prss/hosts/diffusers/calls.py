@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ...core.plan import Conditioning
 from .families import Family
+from .gradients import kept_off_device
 
 # A row of the stock batch, and the conditioning to put in it, if another.
 Row = tuple[int, Conditioning | None]
@@ -134,7 +136,9 @@ class Call:
         if self.control:
             arguments |= self._residuals(self.control, rows, latent, time)
         leading = [arguments.pop(name) for name in self.positional]
-        return self.module(*leading, **arguments)
+        with kept_off_device(self.module):
+            # Under CUDA graphs, the next call would write over these tensors.
+            return tree_map_only(Tensor, Tensor.clone, self.module(*leading, **arguments))
 
     def _residuals(
         self, control: "Call", rows: Sequence[Row], latent: Tensor | None, time: float

@@ -251,7 +251,7 @@ class DiffusersHost:
             if request.arguments.get("callback_on_step_end") and frame.used is frame.prompt:
                 now = rows.branches[True].conditioning(image).tokens
                 frame.reprompted = not torch.equal(now, frame.prompt.tokens)
-            if guided and rows.plans[image] is not STOCK:
+            if guided and rows.plans[image].traced:
                 frame.measure()
             weight = frame.step.weight * guided
             push = (scale + self.pipeline.family.scale_offset - 1) * weight

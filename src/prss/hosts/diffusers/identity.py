@@ -10,26 +10,30 @@ from torch import Tensor, nn
 
 from ...core.conditions import Lora
 from ...core.fingerprint import VALUES, pack
+from .adapters import adapted_layers
 from .families import unwrapped
 
 SAMPLE = 24
 # An embedding is sampled in bands of so many rows, since textual inversion appends more.
 _BAND = 256
 _PLAIN = torch.float32, torch.float16, torch.bfloat16
+_ADAPTING = re.compile("lora_|lokr_|hada_")
 # What wrappers put into a tensor's name, and what some releases of transformers do.
 _WRAPPING = re.compile(r"\b(base_layer|_orig_mod|text_model)\.")
 
 
 def _readable(layer: Any, name: str) -> Tensor | None:
     """Offloaded weights are read where they lie. Quantised ones can't be compared."""
-    weight: Tensor = getattr(layer, name)
+    if not isinstance(weight := getattr(layer, name, None), Tensor):
+        return None
     if weight.is_meta and (stored := getattr(getattr(layer, "_hf_hook", 0), "weights_map", None)):
         weight = stored[name]
-    return None if weight.is_meta or weight.dtype not in _PLAIN else weight.detach()
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype in _PLAIN
+    return weight.detach() if plain and not weight.is_meta else None
 
 
-def _sample(layer: Any) -> tuple[float, ...]:
-    if (weight := _readable(layer, "weight")) is None:
+def _sample(layer: Any, name: str = "weight") -> tuple[float, ...]:
+    if (weight := _readable(layer, name)) is None:
         return ()
     flat = weight.flatten()
     return tuple(flat[:: max(1, len(flat) // SAMPLE)][:SAMPLE].float().tolist())
@@ -52,7 +56,8 @@ def _spread(flat: Tensor) -> Tensor:
 def _samples(model: nn.Module, of_loras: bool = False) -> dict[str, list[float]]:
     picked: dict[str, Tensor] = {}
     for path, layer in unwrapped(model).named_modules():
-        for name, parameter in layer._parameters.items() if ("lora_" in path) == of_loras else ():
+        adapts = bool(_ADAPTING.search(path))
+        for name, parameter in layer._parameters.items() if adapts == of_loras else ():
             if parameter is None or (weight := _readable(layer, name)) is None:
                 continue
             key = _WRAPPING.sub("", f"{path}.{name}")
@@ -80,17 +85,24 @@ def lora_samples(pipe: Any) -> list[dict[str, list[float]]]:
 
 def _lora_layers(pipe: Any) -> Iterator[tuple[str, Any]]:
     for part, component in vars(pipe).items():
-        if isinstance(component, nn.Module) and getattr(component, "peft_config", None):
-            yield from ((part, x) for x in component.modules() if hasattr(x, "lora_B"))
+        if isinstance(component, nn.Module):
+            yield from ((part, layer) for layer in adapted_layers(component))
+
+
+def _adapter_sample(layer: Any, name: str) -> tuple[float, ...]:
+    """Of a LoRA's B, and of all the factors of a LoKr or LoHa."""
+    if hasattr(layer, "lora_B"):
+        return _sample(layer.lora_B[name]) if name in layer.lora_B else ()
+    return sum((_sample(getattr(layer, x), name) for x in layer.adapter_layer_names), ())
 
 
 def active_loras(pipe: Any, call_scale: float) -> tuple[Lora, ...]:
     found: dict[tuple[str, str], Lora] = {}
     for part, layer in _lora_layers(pipe):
         for name in [] if layer.disable_adapters else layer.active_adapters:
-            if name in layer.lora_B and (part, name) not in found:
+            if name in layer.scaling and (part, name) not in found:
                 scale = layer.scaling[name] * call_scale
-                found[part, name] = Lora(f"{name} ({part})", scale, _sample(layer.lora_B[name]))
+                found[part, name] = Lora(f"{name} ({part})", scale, _adapter_sample(layer, name))
     return tuple(lora for lora in found.values() if lora.scale)
 
 

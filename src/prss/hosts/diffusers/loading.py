@@ -1,14 +1,18 @@
 """Loads a pipeline from a hub id, a folder or a single file."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from ...core.errors import InputError, ModelError, UnsupportedError, first_line
-from ...io.pretrained import load_error, load_pretrained, pick_dtype
+from ...io.pretrained import load_error, load_pretrained, pick_dtype, with_hub
+from . import single_file
 from .families import Family, family_among
 from .pipeline import parameters_of, task_of
 
@@ -24,18 +28,67 @@ SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "unipc": ("UniPCMultistepScheduler", {}),
 }
 CHECKPOINTS = (".safetensors", ".ckpt")
+OFFLOADING = ("model", "group", "sequential")
+PREDICTIONS = ("epsilon", "v_prediction")
 
 
-def check_names(model: str, scheduler: str | None, loras: Sequence[str]) -> None:
-    """Everything that can be refused before a model is loaded."""
-    if scheduler is not None and scheduler not in SCHEDULERS:
-        raise InputError(
-            f"There is no scheduler {scheduler!r}. Choose from: {', '.join(SCHEDULERS)}."
-        )
-    for name in (model, *(split_lora(lora)[0] for lora in loras)):
+@dataclass(frozen=True)
+class Loading:
+    """The options of the same names, which docs/pipelines.md describes."""
+
+    dtype: str | None = None
+    scheduler: str | None = None
+    lora: Sequence[str] | None = None
+    model_config: str | None = None
+    variant: str | None = None
+    revision: str | None = None
+    offload: str | None = None
+    prediction_type: str | None = None
+
+    def check(self, model: str) -> None:
+        """Everything that can be refused before a model is loaded."""
+        choices = {"scheduler": SCHEDULERS, "offload": OFFLOADING, "prediction_type": PREDICTIONS}
+        for option, known in choices.items():
+            if (given := getattr(self, option)) not in (None, *known):
+                raise InputError(
+                    f"There is no {option} {given!r}. Choose from: {', '.join(known)}."
+                )
+        if self.revision and Path(model).exists():
+            raise InputError(f"--revision is for a model on the hub, and {model} is on this disk.")
+        if self.variant and Path(model).is_file():
+            raise InputError(f"--variant is for a hub id or a folder, and {model} is one file.")
+        if model.lower().endswith(".gguf"):
+            raise UnsupportedError(f"{model} is quantised. Load it in Python, and guard that.")
+        check_names(model, self.lora or ())
+
+
+def check_names(model: str, loras: Sequence[str]) -> None:
+    sources = [split_lora(lora)[0] for lora in loras]
+    for name in (model, *sources):
         is_path = name.startswith((".", "/", "~")) or name.lower().endswith(CHECKPOINTS)
         if not name.strip() or (is_path and not Path(name).exists()):
             raise InputError(f"There is no file or folder {name!r}.")
+    for source in sources:
+        kind = _lycoris_kind(source)
+        if kind == "LoHa" or (kind and not _takes_lokr(model)):
+            raise UnsupportedError(
+                f"{source} is a {kind}, which diffusers can't load into this model. Export it as "
+                "a plain LoRA, or merge it into the checkpoint."
+            )
+
+
+def _lycoris_kind(source: str) -> str | None:
+    try:
+        with safe_open(source, "pt") as file:
+            names = " ".join(file.keys())
+    except Exception:  # Whatever else it is, loading it will say.
+        return None
+    return "LoHa" if ".hada_w" in names else "LoKr" if ".lokr_w" in names else None
+
+
+def _takes_lokr(model: str) -> bool:
+    """A single file's family shows only as it loads."""
+    return Path(model).is_file() or family_at(model).lokr
 
 
 def split_lora(lora: str) -> tuple[str, float]:
@@ -45,18 +98,18 @@ def split_lora(lora: str) -> tuple[str, float]:
     return (name, float(scale)) if name and is_number else (lora, 1.0)
 
 
-def family_at(source: str) -> Family:
-    return _stored_class(source)[1]
+def family_at(source: str, revision: str | None = None) -> Family:
+    return _stored_class(source, revision)[1]
 
 
-def _stored_class(source: str) -> tuple[Any, Family]:
+def _stored_class(source: str, revision: str | None = None) -> tuple[Any, Family]:
     """Read from the index alone, so that an unsupported model is refused before it downloads."""
     import diffusers
 
+    index = with_hub(diffusers.DiffusionPipeline.load_config, source, revision=revision)
     try:
-        index = diffusers.DiffusionPipeline.load_config(source)
         kind = getattr(diffusers, str(index["_class_name"]))
-    except Exception as error:
+    except (KeyError, AttributeError) as error:
         raise load_error(source, error) from error
     parts: dict[str, Iterable[str]] = {
         part: [entry[1]] for part, entry in index.items() if isinstance(entry, list) and entry[-1]
@@ -86,16 +139,18 @@ def _for_task(kind: Any, task: str) -> Any:
 
 
 def _from_single_file(
-    path: str, config: str | None, task: str, dtype_for: Callable[[Family], torch.dtype]
-) -> Any:
-    from diffusers.loaders import single_file_utils as utils
-
+    path: str, device: torch.device, task: str, how: Loading
+) -> tuple[Any, dict[str, Any]]:
+    """The pipeline, and the changes that its scheduler needs."""
     try:
-        if config is None:
-            recognised = utils.fetch_diffusers_config(utils.load_single_file_checkpoint(path))
-            config = recognised["pretrained_model_name_or_path"]
+        tensors = single_file.read_checkpoint(path)
+        config = how.model_config or single_file.guessed_config(tensors)
+        schedule = single_file.declared_schedule(path, tensors)
+        del tensors
         kind, family = _stored_class(config)
-        pipe = _for_task(kind, task).from_single_file(path, config=config, dtype=dtype_for(family))
+        load = partial(_for_task(kind, task).from_single_file, path)
+        dtype = pick_dtype(device, how.dtype, family.dtype)
+        pipe = with_hub(lambda name, **hub: load(config=name, dtype=dtype, **hub), config)
     except UnsupportedError:
         raise
     except Exception as error:
@@ -104,33 +159,64 @@ def _from_single_file(
             "configuration, from the hub or from --model-config."
         ) from error
     pipe.register_to_config(_name_or_path=path)
-    return pipe
+    if how.prediction_type:
+        schedule["prediction_type"] = how.prediction_type
+    if not how.model_config and config.startswith(single_file.SD2_MIRROR):
+        _tell_sd2_apart(pipe, schedule)
+    return pipe, schedule
+
+
+def _tell_sd2_apart(pipe: Any, schedule: dict[str, Any]) -> None:
+    """The 512 px model predicts noise and the 768 px one v, and their files look alike."""
+    if "prediction_type" not in schedule:
+        noise = single_file.predicts_noise(pipe.unet)
+        schedule["prediction_type"] = "epsilon" if noise else "v_prediction"
+    if schedule["prediction_type"] == "epsilon":
+        pipe.unet.register_to_config(sample_size=single_file.SD2_BASE_LATENT)
+
+
+def _reschedule(pipe: Any, changes: dict[str, Any]) -> None:
+    import diffusers
+
+    kind = type(pipe.scheduler)
+    if "rescale_betas_zero_snr" in changes.keys() - pipe.scheduler.config.keys():
+        # PNDM, which SD 1 and 2 come with, can't start from pure noise.
+        kind = diffusers.DDIMScheduler
+    pipe.scheduler = kind.from_config(pipe.scheduler.config, **changes)
 
 
 def load_pipeline(
-    model: str,
-    device: torch.device,
-    dtype: str | None = None,
-    scheduler: str | None = None,
-    loras: Sequence[str] = (),
-    config: str | None = None,
-    task: str = "text-to-image",
+    model: str, device: torch.device, how: Loading | None = None, task: str = "text-to-image"
 ) -> Any:
-    def dtype_for(family: Family) -> torch.dtype:
-        return pick_dtype(device, dtype, family.dtype)
-
-    check_names(model, scheduler, loras)
+    (how := how or Loading()).check(model)
     if Path(model).is_file():
-        pipe = _from_single_file(model, config, task, dtype_for)
+        pipe, schedule = _from_single_file(model, device, task, how)
     else:
-        kind, family = _stored_class(model)
-        pipe = load_pretrained(_for_task(kind, task), model, dtype=dtype_for(family))
-    if scheduler:
-        use_scheduler(pipe, scheduler)
-    if loras:
-        replace_loras(pipe, loras)
+        kind, family = _stored_class(model, how.revision)
+        dtype = pick_dtype(device, how.dtype, family.dtype)
+        version = {"variant": how.variant, "revision": how.revision}
+        pipe = load_pretrained(_for_task(kind, task), model, dtype=dtype, **version)
+        schedule = {"prediction_type": how.prediction_type} if how.prediction_type else {}
+    if schedule:
+        _reschedule(pipe, schedule)
+    if how.scheduler:
+        use_scheduler(pipe, how.scheduler)
+    if how.lora:
+        replace_loras(pipe, how.lora)
     pipe.set_progress_bar_config(disable=True)
-    return pipe.to(device)
+    _place(pipe, device, how.offload)
+    return pipe
+
+
+def _place(pipe: Any, device: torch.device, offload: str | None) -> None:
+    if offload == "model":
+        pipe.enable_model_cpu_offload(device=device)
+    elif offload == "group":
+        pipe.enable_group_offload(device, offload_type="leaf_level")
+    elif offload and device.type != "cpu":
+        pipe.enable_sequential_cpu_offload(device=device)
+    else:
+        pipe.to(device)
 
 
 def use_scheduler(pipe: Any, scheduler: str) -> None:
@@ -156,11 +242,16 @@ def _load_loras(pipe: Any, scales: dict[str, float]) -> None:
         path = Path(source)
         where = {"weight_name": path.name} if path.is_file() else {}
         try:
-            pipe.load_lora_weights(
-                str(path.parent) if where else source, adapter_name=name, **where
-            )
-        except Exception as error:
-            raise load_error(source, error) from error
+            origin = str(path.parent) if where else source
+            with_hub(pipe.load_lora_weights, origin, adapter_name=name, **where)
+        except ModelError as error:
+            if kind := _lycoris_kind(source):
+                raise UnsupportedError(
+                    f"{source} is a {kind} that doesn't suit this model."
+                ) from error
+            if where:
+                raise load_error(source, error.__cause__ or error) from error
+            raise
         if not any(name in loaded for loaded in pipe.get_list_adapters().values()):
             raise ModelError(f"{source} holds no LoRA weights for this model.")
     pipe.set_adapters(names, list(scales.values()))

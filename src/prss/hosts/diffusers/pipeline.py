@@ -3,7 +3,8 @@
 import copy
 import difflib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -172,3 +173,17 @@ def altered(stock: Any, **attributes: Any) -> Any:
 
 def silent(stock: Any) -> Any:
     return altered(stock, _progress_bar_config={"disable": True})
+
+
+@contextmanager
+def decoding_singly(stock: Any) -> Iterator[None]:
+    """Decoding a batch takes far more memory than denoising it."""
+    vae = getattr(stock, "vae", None)
+    if vae is None or getattr(vae, "use_slicing", True):
+        yield
+        return
+    vae.enable_slicing()
+    try:
+        yield
+    finally:
+        vae.disable_slicing()

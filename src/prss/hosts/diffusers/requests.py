@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+import torch
+
 from ...core.conditions import Conditions
 from ...core.errors import UnsupportedError
 from ...core.frame import Guidance
@@ -99,7 +101,8 @@ def _conditions(
     latent, factor = call.latent(0), getattr(pipeline.stock, "vae_scale_factor", 1)
     size = latent.shape[-1] * factor, latent.shape[-2] * factor
     embedded = any(call.arguments.get(name) is not None for name in ("guidance", "timestep_cond"))
-    task = pipeline.task
+    task, place = pipeline.task, latent.device.type
+    dtype = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else latent.dtype
     if task == "text-to-image" and arguments.get("image") is not None:
         task = "text-to-image from a picture"
     return Conditions(
@@ -113,6 +116,7 @@ def _conditions(
         active_loras(pipeline.stock, lora_scale(arguments)),
         fingerprint({"denoiser": pipeline.denoiser} | pipeline.text_encoders),
         pipeline.setting(arguments, "guidance_scale") if embedded else None,
+        str(dtype).removeprefix("torch."),
     )
 
 

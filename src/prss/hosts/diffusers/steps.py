@@ -114,6 +114,8 @@ class Rows:
             stock = self.plans[image] is STOCK
             self._fetch([(i, "") for i in self.frames if (self.plans[i] is STOCK) == stock])
             return frame.predictions["", None]
+        if latent is not None or torch.is_grad_enabled():
+            frame.asked.update(object() for _ in prompts)
         time = 1.0 if timestep is None else timestep / frame.step.timestep
         return torch.cat(self.compute([(image, each) for each in prompts], latent, time))
 

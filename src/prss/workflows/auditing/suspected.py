@@ -61,9 +61,7 @@ def prompts_for(
 def _draw(model: Model, folder: Path, part: Path, trials: list[tuple[str, int]]) -> list[Line]:
     prompts, seeds = zip(*trials, strict=True)
     lines: list[Line] = []
-    for prompt, seed, picture in zip(
-        prompts, seeds, model.generate(prompts, seeds).images, strict=True
-    ):
+    for prompt, seed, picture in zip(prompts, seeds, model.pictures(prompts, seeds), strict=True):
         if file := None if is_blank(picture) else (part / f"images/{seed}.png").as_posix():
             with replacing(folder / file) as scratch:
                 picture.save(scratch, "PNG")

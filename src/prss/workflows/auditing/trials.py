@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +124,7 @@ class Trials:
     def _generate(self, trials: list[tuple[str, int]]) -> list[Line]:
         prompts = [caption for caption, _ in trials]
         seeds = [seed_for("audit", self.model.seed, *trial) for trial in trials]
-        pictures = self.model.generate(prompts, seeds).images
+        pictures = self.model.pictures(prompts, seeds)
         matches = self.references.nearest(pictures)
         looks = self.looks.of(pictures) if self.looks else []
         threshold, lines = self.references.threshold, []
@@ -156,7 +157,8 @@ class Trials:
         """Adds each copy's words, its trigger, and the same prompt and seed under the guard."""
         # Another setting may have explained other copies since this one was last run.
         suffix = "" if self.guard else f"-{digest([x['source'] for x in copies])[:8]}"
-        guarded = self.job.stage(f"guarding{suffix}", copies, self._guarded, self.batch_size)
+        sliced = partial(self.model.in_slices, work=self._guarded)
+        guarded = self.job.stage(f"guarding{suffix}", copies, sliced, self.batch_size)
         for line, more in zip(copies, guarded, strict=True):
             line |= more | {"trigger": None}
 
@@ -169,7 +171,7 @@ class Trials:
         ):
             line |= more
 
-    def _guarded(self, copies: list[Line]) -> list[Line]:
+    def _guarded(self, copies: Sequence[Line]) -> list[Line]:
         prompts, seeds = [x["prompt"] for x in copies], [x["seed"] for x in copies]
         lines: list[Line] = [
             {"words": self.scanner.explain([prompt])[0] if self.scanner else [], "guarded": None}
@@ -195,7 +197,7 @@ class Trials:
         seeds = list(dict.fromkeys([copy["seed"], *again]))[:TRIGGER_SEEDS]
 
         def copies(prompt: str) -> bool:
-            pictures = self.model.generate([prompt] * len(seeds), seeds).images
+            pictures = self.model.pictures([prompt] * len(seeds), seeds)
             closest = max(match.similarity for match in self.references.nearest(pictures))
             return closest > self.references.threshold or any(map(is_blank, pictures))
 

@@ -1,5 +1,6 @@
 """Runs a sweep over a dataset, and gathers its rows."""
 
+import os
 import platform
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -19,22 +20,23 @@ from ...core.randomness import seed_for
 from ...guard import check_fit
 from ...io.datasets import Item, read_dataset
 from ...io.drawing import THUMBNAIL
-from ...io.files import digest, read_document, write_document
+from ...io.files import digest, portable, read_document, relative, sampled_digest, write_document
 from ...io.images import read_image, save_picture
 from ...io.jobs import FORMAT_VERSION, Job, is_first_process
 from ...io.labels import KINDS
 from ...io.progress import batched
 from ...io.prompts import read_prompts
 from ...io.thresholds import Thresholds, thresholds_digest
-from ...methods import method_named
+from ...methods import METHODS, SIGNALS, method_named
 from ...paraphrasers.fixed import FixedParaphraser
 from ...paraphrasers.llm import LlmParaphraser
 from ..model import Model
+from ..origins import origin_of
 from . import freezing
 from .batches import Evaluator, Sample
 from .metrics import ClipScore
 from .points import Point
-from .results import write_results
+from .results import FILE_NAME, read_about, write_results
 
 GALLERY_PROMPTS = 4
 LIBRARIES = ("prss", "torch", "diffusers", "transformers", "numpy", "scikit-learn", "scipy")
@@ -46,21 +48,35 @@ def hardware(device: torch.device) -> str:
     return f"{device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
 
 
-def read_items(
-    dataset: Path, images: Path | None, ordinary: Path | None, column: str | None, limit: int | None
-) -> list[Item]:
-    """The dataset's prompts, then the ordinary ones, with at most `limit` of each kind."""
+def read_memorized(dataset: Path, images: Path | None, column: str | None) -> list[Item]:
     if unknown := (read := read_dataset(dataset, images, column)).unknown_labels:
         known = ", ".join(label for labels in KINDS.values() for label in labels)
         raise InputError(
             f"{unknown[0]}, which doesn't say whether the prompt is memorized. Rename the column, "
             f"or use: {known}."
         )
-    items = {item.prompt: item for item in read.items}
+    return read.items
+
+
+def with_ordinary(
+    memorized: list[Item], ordinary: Path | None, column: str | None, limit: int | None
+) -> list[Item]:
+    """The dataset's prompts, then the ordinary ones, with at most `limit` of each kind."""
+    items = {item.prompt: item for item in memorized}
     for prompt in read_prompts(ordinary, column) if ordinary else []:
         items.setdefault(prompt, Item(prompt, "ordinary"))
     seen: defaultdict[str, Iterator[int]] = defaultdict(count)
     return [item for item in items.values() if not limit or next(seen[item.kind]) < limit]
+
+
+def evaluation_in(folder: Path) -> Job:
+    return Job(folder, "evaluation", portable)
+
+
+def earlier_points(folder: Path) -> list[Point]:
+    if not (path := folder / "points.json").exists():
+        return []
+    return [Point(**point) for point in read_document(path, "points", FORMAT_VERSION)["points"]]
 
 
 @dataclass
@@ -77,6 +93,8 @@ class Experiment:
     ordinary_images: int
     batch_size: int
     save_images: bool
+    # More to record, for the report.
+    notes: dict[str, Any]
 
     def samples(self) -> Iterator[Sample]:
         shown: Counter[str] = Counter()
@@ -90,9 +108,10 @@ class Experiment:
                 )
 
     def run(self, folder: Path) -> None:
-        job, prompts = Job(folder, "evaluation"), [item.prompt for item in self.items]
+        job, prompts = evaluation_in(folder), [item.prompt for item in self.items]
         job.check_folder()
-        points = self._with_earlier_points(job)
+        every_point = list(dict.fromkeys([*earlier_points(folder), *self.points]))
+        points = [point for point in every_point if point.can_run]
         for point in points:
             point.thresholds(self.thresholds, None)
         reworded = any(method_named(point.method).paraphrases for point in points)
@@ -101,7 +120,7 @@ class Experiment:
 
         settings, references = self._load_and_check(points)
         job.pin("generating", batch_size=self.batch_size)
-        job.pin(**settings)
+        job.pin(**settings | self.notes)
         frozen = (
             freezing.freeze(job, self.paraphraser, self.paraphraser_name, prompts)
             if reworded
@@ -110,8 +129,9 @@ class Experiment:
         # A local language model is no longer needed, and the sweep may want its memory.
         self.paraphraser = frozen or self.paraphraser
 
+        root = Path(os.path.commonpath([x.absolute().parent for x in references.paths]))
         evaluator = Evaluator(
-            self.model, points, self.thresholds, frozen, references, self.clip, folder
+            self.model, points, self.thresholds, frozen, references, self.clip, folder, root
         )
         total = sum(1 for _ in batched(self.samples(), self.batch_size))
         job.run(
@@ -119,24 +139,47 @@ class Experiment:
         )
         if is_first_process():
             # Only now, so that a point which fails doesn't block later runs.
-            content = {"points": [asdict(point) for point in points]}
+            content = {"points": [asdict(point) for point in every_point]}
             write_document(folder / "points.json", "points", FORMAT_VERSION, content, indent=1)
             about = job.settings() | {
                 "libraries": {name: version(name) for name in LIBRARIES},
                 "hardware": hardware(self.model.place),
-                "unreadable_references": references.unreadable,
+                "unreadable_references": [
+                    f"{relative(file, root)}: {cause}" for file, cause in references.causes.items()
+                ],
+                "sources": self._origins(job, total, every_point),
                 "gallery": list(self._gallery(job, total)),
             }
             batches = (
-                [row for point in points for row in batch["rows"][point.key]]
+                [row for point in every_point for row in batch["rows"][point.key]]
                 for batch in job.results("generating", total)
             )
             write_results(folder, batches, about)
 
-    def _with_earlier_points(self, job: Job) -> list[Point]:
-        path = job.folder / "points.json"
-        earlier = read_document(path, "points", FORMAT_VERSION)["points"] if path.exists() else []
-        return list(dict.fromkeys([*(Point(**point) for point in earlier), *self.points]))
+    def _origins(self, job: Job, total: int, points: list[Point]) -> dict[str, Any]:
+        """Each method's and signal's file and digest. One that isn't loaded keeps its record."""
+        known = (
+            read_about(job.folder).get("sources", {}) if (job.folder / FILE_NAME).exists() else {}
+        )
+        digests: dict[tuple[str, str], set[str]] = defaultdict(set)
+        batches = job.results("generating", total)
+        for batch, point in ((batch, point) for batch in batches for point in points):
+            names = ("method", point.method), ("signal", point.signal)
+            for key, source in zip(
+                names, batch.get("sources", {}).get(point.key, ()), strict=False
+            ):
+                digests[key].add(source)
+        for (kind, name), sources in digests.items():
+            entry = (METHODS if kind == "method" else SIGNALS).get(name)
+            if len(sources) > 1 and not entry:
+                raise InputError(
+                    f"{job.folder} has results of two versions of the {kind} {name}, since a "
+                    "command was interrupted. Give its --plugin, so that they can be finished."
+                )
+            record = known.setdefault(f"{kind} {name}", {"origin": "a plug-in"})
+            record |= {"origin": origin_of(entry)} if entry else {}
+            record["digest"] = " and ".join(sorted(sources))
+        return dict(known)
 
     def _load_and_check(self, points: list[Point]) -> tuple[dict[str, Any], References]:
         """Whatever may fail does so before the folder is tied to these settings."""
@@ -171,7 +214,10 @@ class Experiment:
             "seed": self.model.seed,
             "save_images": self.save_images,
         }
-        return settings, references
+        # Their paths are stored by name only.
+        judges = {"clip": self.clip.name, "descriptor": self.descriptor.weights}
+        local = {name: Path(x) for name, x in judges.items() if Path(x).is_absolute()}
+        return settings | {f"{k}_digest": sampled_digest(v) for k, v in local.items()}, references
 
     def _gallery(self, job: Job, total: int) -> Iterator[dict[str, Any]]:
         """Each kind's first prompts with their references and masks, so the folder stands alone."""

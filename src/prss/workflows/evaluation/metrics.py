@@ -1,6 +1,6 @@
 """The measures of copying, utility and detection."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,16 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from PIL.Image import Image, Resampling
-from scipy import stats
 from sklearn.metrics import precision_recall_curve, roc_auc_score, roc_curve
 from torch import Tensor
 from torch.nn.functional import interpolate, normalize
 
-from ...core.profile import Array
 from ...io.pretrained import load_pretrained
 from ..bundles import bundles
-
-RESAMPLES = 1000
 
 
 class ClipScore:
@@ -78,35 +74,3 @@ def detection(memorized: ArrayLike, scores: ArrayLike) -> dict[str, float]:
         "f1": float(np.max(2 * precision * recall / np.maximum(precision + recall, 1e-12))),
         "tpr_at_1": float(true_positives[false_positives <= 0.01].max()),
     }
-
-
-def percentile_95(values: Array, axis: int) -> Array:
-    return np.asarray(np.percentile(values, 95, axis=axis))
-
-
-def over_prompts(
-    by_prompt: Array, statistic: Callable[..., Any] = np.mean
-) -> tuple[float, float, float]:
-    """A statistic of all images, with a 95% interval from resampling the rows, which are prompts.
-
-    A prompt's images are far from independent. Prompts that lack the value are left out.
-    """
-    rows = by_prompt[~np.isnan(by_prompt).any(1)]
-    if not len(rows):
-        return np.nan, np.nan, np.nan
-    value = float(statistic(rows.ravel(), axis=-1))
-    if len(rows) == 1:
-        return value, np.nan, np.nan
-
-    def resampled(chosen: Any, axis: int) -> Any:
-        return statistic(rows[chosen.astype(int)].reshape(*chosen.shape[:-1], -1), axis=-1)
-
-    low, high = stats.bootstrap(
-        (np.arange(len(rows)),),
-        resampled,
-        n_resamples=RESAMPLES,
-        batch=100,
-        method="percentile",
-        rng=0,
-    ).confidence_interval
-    return value, float(low), float(high)

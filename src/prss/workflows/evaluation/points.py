@@ -8,10 +8,15 @@ from itertools import product
 from ...core.conditions import Conditions
 from ...core.errors import InputError
 from ...io.thresholds import Thresholds
-from ...methods import method_named, signal_named
+from ...methods import METHODS, SIGNALS, method_named, signal_named
 
 RAMPS = ("fixed", "from-flag")
 BASELINE = "none"
+
+
+def curve_name(method: str, signal: str, ramp: str) -> str:
+    extras = [signal] * (signal != "magnitude") + [f"ramp {ramp}"] * (ramp == "from-flag")
+    return ", ".join([method, *extras])
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ class Point:
     @property
     def key(self) -> str:
         return " ".join(map(str, astuple(self)))
+
+    @property
+    def can_run(self) -> bool:
+        """An earlier command's may need a plug-in that is not loaded."""
+        return self.method in METHODS and self.signal in SIGNALS
 
     def thresholds(self, base: Thresholds, now: Conditions | None) -> Thresholds:
         """Without `now`, checks all that can be checked before a model is loaded."""

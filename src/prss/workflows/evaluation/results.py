@@ -22,8 +22,8 @@ _COLUMNS = {
     pa.list_(pa.float32()): "timesteps magnitudes weights scores",
 }
 _FIELDS = [(name, kind) for kind, names in _COLUMNS.items() for name in names.split()]
-# The last is null in rows from before it was recorded.
-SCHEMA = pa.schema([*_FIELDS, ("blacked_out", pa.bool_())])
+# The last two are null in rows from before they were recorded.
+SCHEMA = pa.schema([*_FIELDS, ("blacked_out", pa.bool_()), ("cost", pa.float64())])
 
 
 def write_results(folder: Path, batches: Iterable[list[dict[str, Any]]], about: Any) -> None:

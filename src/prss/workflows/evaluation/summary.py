@@ -1,4 +1,4 @@
-"""The tables of a run: each point's metrics, paired differences, detection and magnitudes."""
+"""The tables of a run: each point's metrics, detection and magnitudes."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -10,26 +10,24 @@ import pandas as pd
 import pyarrow.parquet as pq
 
 from ...core.profile import Array
-from . import metrics
+from . import intervals, metrics
 from .points import BASELINE
 from .results import FILE_NAME, read_about, read_results
 
-POINT = ["method", "signal", "ramp", "flag", "false_alarms"]
+CURVE = ["method", "signal", "ramp"]
+POINT = [*CURVE, "flag", "false_alarms"]
+_SHARES = "copies", "flagged", "changed"
 _MEASURES = ["similarity", "masked_distance", "clip", "flagged", "changed", "status", "applied"]
-# Each claim of the paper, as a method less its control.
-CONTRASTS = [
-    ("prss", "pe", "PRSS against prompt engineering"),
-    ("pr", "pe", "re-anchoring, added to prompt engineering"),
-    ("prss", "ss", "re-anchoring, added to search"),
-    ("ss", "pe", "search, in place of prompt engineering"),
-]
 
 
 def load_rows(folder: Path) -> pd.DataFrame:
     """The scalar results, with the baseline once and the measures that follow from others."""
     threshold = read_about(folder)["descriptor"]["threshold"]
-    rows = read_results(folder, ["item", "image", "kind", *POINT, *_MEASURES, "blacked_out"])
+    rows = read_results(
+        folder, ["item", "image", "kind", *POINT, *_MEASURES, "blacked_out", "cost"]
+    )
     rows["blacked_out"] = rows.blacked_out.eq(True)
+    rows["cost"] = rows.cost.astype(float).mask(rows.method == BASELINE, 1)
     rows = rows[(rows.method != BASELINE) | (rows.signal == "magnitude")]
     printed, reversed_ = metrics.localized_similarity(
         rows.similarity, rows.masked_distance, threshold
@@ -44,9 +42,8 @@ def by_prompt(rows: pd.DataFrame, column: str) -> Array:
     return values
 
 
-def _with_interval(name: str, values: Array, statistic: Any = np.mean) -> dict[str, float]:
-    names = name, f"{name}_low", f"{name}_high"
-    return dict(zip(names, metrics.over_prompts(values, statistic), strict=True))
+def named(name: str, estimate: intervals.Estimate) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
 
 
 def summarise(rows: pd.DataFrame) -> pd.DataFrame:
@@ -61,27 +58,10 @@ def summarise(rows: pd.DataFrame) -> pd.DataFrame:
             "fell_back": int(((group.applied == "pr") & (group.method != "pr")).sum()),
         }
         for name in ("similarity", "copies", "ls", "ls_reversed", "clip", "flagged", "changed"):
-            line |= _with_interval(name, by_prompt(group, name))
-        lines.append(
-            line | _with_interval("p95", by_prompt(group, "similarity"), metrics.percentile_95)
-        )
-    return pd.DataFrame(lines)
-
-
-def contrasts(rows: pd.DataFrame) -> pd.DataFrame:
-    """Differences on the same prompts, seeds and threshold."""
-    lines, shared = [], ["kind", "signal", "flag", "false_alarms"]
-    for key, level in rows[rows.kind != "ordinary"].groupby(shared, dropna=False):
-        curves = dict(iter(level.groupby(["method", "ramp"])))
-        for (method, control, claim), (one, other) in product(CONTRASTS, product(curves, repeat=2)):
-            if (one[0], other[0]) == (method, control):
-                line = dict(zip(shared, key, strict=True))
-                line |= {"claim": claim, "difference": f"{method} - {control}", "ramp": one[1]}
-                for name in ("similarity", "copies", "clip"):
-                    line |= _with_interval(
-                        name, by_prompt(curves[one], name) - by_prompt(curves[other], name)
-                    )
-                lines.append(line)
+            interval = intervals.share if name in _SHARES else intervals.mean
+            line |= named(name, interval(by_prompt(group, name)))
+        line |= named("p95", intervals.percentile_95(by_prompt(group, "similarity")))
+        lines.append(line | named("cost", intervals.mean(by_prompt(group, "cost"))))
     return pd.DataFrame(lines)
 
 
