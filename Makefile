@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint testbed
+.PHONY: demo test test-lowest lint testbed
 
 demo: $(READY)
 	$(BIN)/prss demo
@@ -10,6 +10,10 @@ demo: $(READY)
 # The test models are too small to keep two threads busy.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The same tests, on the lowest versions that pyproject.toml allows.
+test-lowest: build/lowest/.ready
+	OMP_NUM_THREADS=1 build/lowest/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -23,4 +27,13 @@ testbed: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable '.[serve]'
+	touch $@
+
+build/lowest/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear build/lowest
+	build/lowest/bin/pip install --quiet uv
+	build/lowest/bin/uv pip install --quiet --python build/lowest --resolution lowest-direct \
+		--editable '.[serve,formats]'
+	build/lowest/bin/uv pip install --quiet --python build/lowest \
+		hatchling hypothesis playwright psutil pytest pytest-xdist requests
 	touch $@

@@ -51,6 +51,26 @@ def counted_rows(pipe: Any) -> Iterator[list[int]]:
         yield rows
 
 
+@contextmanager
+def timed_calls(module: Any) -> Iterator[list[tuple[int, float]]]:
+    """The rows and seconds of each call."""
+    calls: list[tuple[int, float]] = []
+    started = [0.0]
+
+    def now() -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    with (
+        module.register_forward_pre_hook(lambda *_: started.append(now())),
+        module.register_forward_hook(
+            lambda *x: calls.append((len(x[2][0]), now() - started.pop()))
+        ),
+    ):
+        yield calls
+
+
 def timed_command(arguments: Sequence[object], allowed: Sequence[int] = (0,)) -> dict[str, str]:
     """Runs prss in a process of its own, for its time and peak memory."""
     started = time.perf_counter()

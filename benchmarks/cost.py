@@ -1,217 +1,225 @@
-"""What the guard costs in time and memory: python benchmarks/cost.py --help."""
+"""What the guard costs in rows, time and memory: python benchmarks/cost.py --help."""
 
+import ctypes
+import gc
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice, product
-from operator import attrgetter
-from statistics import median
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+from statistics import fmean, median
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
 import typer
-from common import PLANTS, table
-from diffusers import AutoencoderKL, StableDiffusionPipeline, UNet2DConditionModel
-from transformers import CLIPTextConfig, CLIPTextModel
+from architectures import built
+from common import PLANTS, SPLITS, counted_rows, fresh_prompts, scratch, table, timed_calls
+from PIL import Image
 
 import prss
 from prss import testbed
+from prss.core.case import Reading
 from prss.core.profile import Profile
+from prss.core.randomness import seed_for, seeded
+from prss.core.snapping import Snapping
+from prss.detectors.sketch import Sketch
 from prss.io.pretrained import pick_device, pick_dtype
+from prss.workflows.model import Model
 
 app = typer.Typer()
-PROMPT = PLANTS[0].prompt
-CANDIDATES = ["a red tee", "one green bag", "the blue boot", "a yellow dress", "a"]
+PROMPT, PARAPHRASE = PLANTS[0].prompt, "a red tee"
+NEGATIVE = {"negative_prompt": "a plain simple picture on a colorful background"}
 FULL_RUN = 50
-SD14_UNET_PARAMETERS = 859_520_964
 
 
-def sd14_with_random_weights() -> Any:
-    small = testbed.load_pipeline()
-    small.tokenizer.model_max_length = 77
-    text = CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12)
-    unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
-    assert unet.num_parameters() == SD14_UNET_PARAMETERS
-    vae = AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        block_out_channels=(128, 256, 512, 512),
-        layers_per_block=2,
-    )
-    parts = vae.eval(), CLIPTextModel(text).eval(), small.tokenizer, unet.eval(), small.scheduler
-    pipe = StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False)
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
-
-
-@torch.no_grad()
-def four_row_loop(pipe: Any, steps: int, step_done: Callable[..., Any]) -> None:
-    """The plain way: score each prompt with two rows, then predict [u, p, u, x] at every step."""
-    u, p, *candidates = (
-        pipe.encode_prompt(text, pipe.device, 1, False)[0] for text in ["", PROMPT, *CANDIDATES]
-    )
-    pipe.scheduler.set_timesteps(steps, pipe.device)
-    side = pipe.unet.config.sample_size
-    latent = torch.randn(1, 4, side, side).to(p)
-
-    def predict(timestep: Any, *texts: torch.Tensor) -> Any:
-        rows = latent.repeat(len(texts), 1, 1, 1)
-        return pipe.unet(rows, timestep, torch.cat(texts)).sample.split(1)
-
-    first = pipe.scheduler.timesteps[0]
-    scores = [torch.dist(*predict(first, u, text)).item() for text in [p, *candidates]]
-    x = candidates[min(range(len(candidates)), key=lambda index: scores[index + 1])]
-    for timestep in pipe.scheduler.timesteps:
-        _, by_p, _, by_x = predict(timestep, u, p, u, x)
-        latent = pipe.scheduler.step(by_p + 7.5 * (by_x - by_p), timestep, latent)[0]
-        step_done()
-
-
-def contenders(pipe: Any) -> dict[str, Callable[[int, Callable[..., Any]], None]]:
-    def through(call: Any, flagged: bool = False) -> Callable[[int, Callable[..., Any]], None]:
-        def run(steps: int, step_done: Callable[..., Any]) -> None:
-            # No decoding: it is the same for all, and would flatter both ratios.
-            settings = {"num_inference_steps": steps, "output_type": "latent"}
-            result = call(PROMPT, callback_on_step_end=step_done, **settings)
-            if call is not pipe:
-                (report,) = result.reports
-                assert report.flagged == flagged == (report.prompt_used != PROMPT)
-
-        return run
-
-    def guard(method: str, flag: float) -> prss.Guard:
-        lenient = Profile((999, 0), (20, 20), (1, 1), (1, 1), 7.5, scores=(0.0,) * 100)
-        # This ramp is on at every step, which is the worst case.
-        thresholds = prss.Thresholds(flag, 0, 1e-6, false_alarms=0.01, profile=lenient)
-        return prss.Guard(pipe, thresholds, lambda _: CANDIDATES, method, on_unresolved="ignore")
-
-    return {
-        "stock": through(pipe),
-        "prss, unflagged": through(guard("prss", 1e9)),
-        "watch, unflagged": through(guard("watch", 1e9)),
-        "prss, flagged": through(guard("prss", 0), flagged=True),
-        "four-row loop": lambda steps, step_done: four_row_loop(pipe, steps, step_done),
+@app.command()
+def rows(images: int = 96, split: str = "report") -> None:
+    """How often each check and remedy is needed takes a model that has memorized: the testbed."""
+    flow = testbed.load_flow_pipeline(), testbed.load_flow_thresholds()
+    unet, full = (testbed.load_pipeline(), testbed.load_thresholds()), {"num_inference_steps": 50}
+    cases = {
+        "50 steps, calibrated guidance": (*unet, full, 2),
+        "50 steps, negative prompt": (*unet, full | NEGATIVE, 2),
+        "50 steps, guidance 4": (*unet, full | {"guidance_scale": 4}, 2),
+        "4 steps, no guidance (flow)": (*flow, testbed.FLOW_ARGUMENTS, 1),
     }
+
+    def line(name: str) -> dict[str, str]:
+        pipe, thresholds, arguments, each_step = cases[name]
+        guard = prss.Guard(pipe, thresholds, testbed.load_paraphraser(), on_unresolved="ignore")
+        stock, ratios = each_step * arguments["num_inference_steps"], defaultdict(list)
+        planted = [item.prompt for item in SPLITS[split]]
+        for number, prompt in enumerate(fresh_prompts(f"cost {split}", images) + planted):
+            with counted_rows(pipe) as counts:
+                noise = seeded([seed_for("cost", split, number)])
+                (report,) = guard(prompt, generator=noise, **arguments).reports
+            if report.flagged == (prompt in planted):
+                ratios["flagged" if report.flagged else "clean"].append(sum(counts) / stock)
+        means = {kind: f"{fmean(own):.3f} ({len(own)})" for kind, own in ratios.items()}
+        return {"setting": name} | means
+
+    table("Denoiser rows over stock's, one image a call (and how many images)", map(line, cases))
+
+
+def lenient(conditions: Any) -> prss.Thresholds:
+    """Random weights memorize nothing, so the verdicts are set: all is quiet, and passes."""
+    profile = Profile((999, 0), (20, 20), (1, 1), (1, 1), 7.5, scores=(0.0,) * 100)
+    cheap = Snapping((0, 0), (1, 1), 1, False, (1e30,) * 100)
+    pictures = Snapping((0,) * 4, (1,) * 4, 1, True, (1e30,) * 100, cheap, cheap)
+    return prss.Thresholds(
+        1e9, false_alarms=0.01, conditions=conditions, profile=profile, pictures=pictures
+    )
 
 
 @contextmanager
-def peak_bytes(device: torch.device) -> Iterator[list[int]]:
+def first_sketches_flagged() -> Iterator[None]:
+    """The usual path of a memorized prompt: its own seed, a new seed, and one paraphrase."""
+
+    def read(self: Sketch, case: Any, score: float) -> Reading:
+        return Reading(case.plan.prompt is None, 0.5, "set by the benchmark")
+
+    with (
+        patch.object(Sketch, "_read", read),
+        patch("prss.detectors.sketch.LOUD", -1e9),
+        patch("prss.detectors.sketch.LOUD_IF_WATCHED", -1e9),
+        patch("prss.detectors.sketch.FEWEST_STEPS", 1),
+        patch("prss.remedies.watch._fidelity", lambda *_: 1),
+    ):
+        yield
+
+
+@dataclass
+class Timing:
+    """`calls` are the denoiser's, and `steps` the times between the run's later steps."""
+
+    seconds: float
+    calls: list[tuple[int, float]]
+    steps: list[tuple[float, list[tuple[int, float]]]]
+
+
+def timed(pipe: Any, call: Any, **arguments: Any) -> Timing:
+    """No decoding: it is the same for all, and would flatter the ratios."""
+    marks: list[tuple[float, int]] = []
+
+    def step_done(*_: Any) -> dict[str, Any]:
+        marks.append((time.perf_counter(), len(calls)))
+        return {}
+
+    with timed_calls(pipe.unet if hasattr(pipe, "unet") else pipe.transformer) as calls:
+        started = time.perf_counter()
+        result = call(PROMPT, callback_on_step_end=step_done, output_type="latent", **arguments)
+        seconds = time.perf_counter() - started
+    assert call is pipe or result.reports[0].status != "unresolved"
+    steps = [(end - start, calls[a:b]) for (start, a), (end, b) in pairwise(marks)]
+    return Timing(seconds, calls, steps)
+
+
+@app.command()
+def guard(
+    model: str = typer.Option("sd14", help="sd14 or flux, with random weights, or testbed."),
+    steps: int = typer.Option(2, min=2, help=f"Fewer than {FULL_RUN} are projected to that."),
+    device: str | None = None,
+    dtype: str | None = None,
+) -> None:
+    """The time of each path beside stock's, in one run.
+
+    A denoiser call of so many rows is the same work on every path, so the pooled ratio gives each
+    such call the median time of all of them. That takes out most of the machine's noise.
+    """
+    pipe, arguments = built(model)
+    pipe.to(where := pick_device(device), pick_dtype(where, dtype))
+    arguments |= {"num_inference_steps": steps}
+    conditions = Model(pipe, pipeline_arguments=arguments).conditions
+    quiet = prss.Guard(pipe, thresholds := lenient(conditions), lambda _: [PARAPHRASE])
+    thorough = replace(
+        quiet, thresholds=replace(thresholds, pictures=replace(thresholds.pictures, glance=None))
+    )
+    timed(pipe, pipe, **arguments | {"num_inference_steps": 1})
+    runs = {"stock": timed(pipe, pipe, **arguments)}
+    runs["clean"] = timed(pipe, quiet, **arguments)
+    if model != "flux":
+        runs["clean, negative prompt"] = timed(pipe, quiet, **arguments | NEGATIVE)
+    runs["clean, after the whole check"] = timed(pipe, thorough, **arguments)
+    with first_sketches_flagged():
+        runs["flagged"] = timed(pipe, quiet, **arguments)
+    by_rows = defaultdict(list)
+    for count, seconds in (call for run in runs.values() for call in run.calls):
+        by_rows[count].append(seconds)
+
+    def projected(run: Timing, cost: Callable[[float, list[tuple[int, float]]], float]) -> float:
+        return cost(run.seconds, run.calls) + (FULL_RUN - steps) * median(
+            cost(*x) for x in run.steps
+        )
+
+    def pooled(seconds: float, calls: list[tuple[int, float]]) -> float:
+        return seconds + sum(median(by_rows[count]) - own for count, own in calls)
+
+    costs: dict[str, Any] = {
+        "rows": lambda _, calls: sum(count for count, _ in calls),
+        "time": lambda seconds, _: seconds,
+        "pooled time": pooled,
+    }
+    lines = (
+        {"path": name}
+        | {
+            k: f"{projected(run, cost) / projected(runs['stock'], cost):.3f}"
+            for k, cost in costs.items()
+        }
+        for name, run in runs.items()
+    )
+    title = f"{model} in {pipe.dtype}, {steps} steps projected to {FULL_RUN}, over stock's"
+    table(f"{title} {projected(runs['stock'], costs['time']):.0f} s", lines, str(where))
+
+
+def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     """Weights included: the allocator's peak on a GPU, and resident memory on a CPU."""
-    peak, finished = [0], threading.Event()
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-        yield peak
-        peak[0] = torch.cuda.max_memory_allocated(device)
-        return
+        work()
+        return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    peak, finished = [0], threading.Event()
 
     def sample() -> None:
         while not finished.wait(0.02):
             peak[0] = max(peak[0], psutil.Process().memory_info().rss)
 
     threading.Thread(target=sample, daemon=True).start()
-    yield peak
+    work()
     finished.set()
-
-
-@dataclass
-class StepTime:
-    """One step's time, and the rows and time of each denoiser call in it."""
-
-    seconds: float
-    calls: list[tuple[int, float]]
-
-    @property
-    def outside_denoiser(self) -> float:
-        return self.seconds - sum(seconds for _, seconds in self.calls)
-
-
-def timed(pipe: Any, contender: Callable[..., None], steps: int) -> tuple[list[StepTime], int]:
-    """The steps, of which the first includes all preparation, and the peak memory."""
-    done: list[StepTime] = []
-    calls: list[tuple[int, float]] = []
-    since: dict[str, float] = {}
-
-    def lap(name: str) -> float:
-        if pipe.device.type == "cuda":
-            torch.cuda.synchronize()
-        before, since[name] = since.get(name, 0), time.perf_counter()
-        return since[name] - before
-
-    def step_done(*_: Any) -> dict[str, Any]:
-        done.append(StepTime(lap("step"), calls.copy()))
-        calls.clear()
-        return {}
-
-    def before_call(*_: Any) -> None:
-        lap("call")
-
-    with (
-        pipe.unet.register_forward_pre_hook(before_call),
-        pipe.unet.register_forward_hook(lambda *x: calls.append((len(x[2][0]), lap("call")))),
-        peak_bytes(pipe.device) as peak,
-    ):
-        lap("step")
-        contender(steps, step_done)
-    return done, peak[0]
+    return peak[0]
 
 
 @app.command()
-def guard(
-    model: str = typer.Option("sd14", help="sd14, with random weights, or testbed."),
-    steps: int = typer.Option(3, min=2, help=f"Fewer than {FULL_RUN} are projected to that."),
-    rounds: int = 2,
-    device: str | None = None,
-    dtype: str | None = None,
-) -> None:
-    """Each contender in turn, round after round.
-
-    A denoiser call of so many rows is the same work for every contender, so the pooled ratio gives
-    each such call the median time of all of them. That takes out most of the machine's noise.
-    """
-    torch.manual_seed(0)
-    pipe = testbed.load_pipeline() if model == testbed.NAME else sd14_with_random_weights()
+def memory(device: str | None = None, dtype: str | None = None) -> None:
+    """Each command's peak on the SD 1.4 architecture, at its default batch size and one step."""
+    pipe, _ = built("sd14")
     pipe.to(where := pick_device(device), pick_dtype(where, dtype))
-    runs = contenders(pipe)
-    runs["stock"](1, lambda *_: {})
-    timings: dict[str, list[list[StepTime]]] = defaultdict(list)
-    peaks: dict[str, int] = defaultdict(int)
-    by_rows: dict[int, list[float]] = defaultdict(list)
-    for _, (name, contender) in product(range(rounds), runs.items()):
-        run, peak = timed(pipe, contender, steps)
-        timings[name].append(run)
-        peaks[name] = max(peaks[name], peak)
-        for rows, seconds in (call for step in run for call in step.calls):
-            by_rows[rows].append(seconds)
-    usual = {rows: median(times) for rows, times in by_rows.items()}
-
-    def projected(name: str, measure: Callable[[StepTime], float]) -> float:
-        later = median(measure(step) for run in timings[name] for step in run[1:])
-        return median(measure(run[0]) for run in timings[name]) + (FULL_RUN - 1) * later
-
-    def ratio(name: str, measure: Callable[[StepTime], float]) -> str:
-        return f"{projected(name, measure) / projected('stock', measure):.3f}"
-
-    def pooled(step: StepTime) -> float:
-        return step.outside_denoiser + sum(usual[rows] for rows, _ in step.calls)
-
+    pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, timestep_spacing="trailing")
+    folder, prompts, one = scratch("memory"), fresh_prompts("memory", 2), {"num_inference_steps": 1}
+    (folder / "set").mkdir()
+    Image.open(PLANTS[0].images[0]).save(folder / "set/0.png")
+    judge = {"descriptor": "backdrop", "prompt": prompts[0]}
+    commands = {
+        "stock": lambda: pipe(PROMPT, **one),
+        "calibrate": lambda: prss.calibrate(pipe, prompts, 0.4, cache=False, **one),
+        "scan --explain": lambda: prss.scan(pipe, prompts, explain=True, **one),
+        "audit": lambda: prss.audit(
+            pipe, folder / "set", images=2, out=folder / "out", **judge | one
+        ),
+    }
+    peaks = {name: peak_bytes(where, work) for name, work in commands.items()}
     lines = (
-        {
-            "run": name,
-            "rows": f"{projected(name, lambda step: sum(rows for rows, _ in step.calls)):.0f}",
-            "time": f"{projected(name, attrgetter('seconds')):.2f} s",
-            "outside the denoiser": f"{projected(name, attrgetter('outside_denoiser')):.2f} s",
-            "time ratio": ratio(name, attrgetter("seconds")),
-            "pooled ratio": ratio(name, pooled),
-            "memory ratio": f"{peaks[name] / peaks['stock']:.3f}",
-        }
-        for name in runs
+        {"command": name, "peak": f"{peak / 2**20:.0f} MB", "ratio": f"{peak / peaks['stock']:.2f}"}
+        for name, peak in peaks.items()
     )
-    title = f"{model} in {pipe.dtype}, {rounds} x {steps} steps projected to {FULL_RUN}"
-    table(f"{title}; stock's peak is {peaks['stock'] / 2**20:.0f} MB", lines, str(where))
+    table(f"sd14 in {pipe.dtype} at 512 px", lines, str(where))
 
 
 @app.command()

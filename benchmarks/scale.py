@@ -1,9 +1,12 @@
 """Time and memory as the input grows tenfold: python benchmarks/scale.py --help."""
 
-import typer
-from common import fresh_prompts, scratch, table, timed_command
+import time
 
-from prss import Thresholds
+import typer
+from common import fresh_prompts, scratch, table, timed_calls, timed_command
+
+import prss
+from prss import Thresholds, testbed
 
 app = typer.Typer()
 
@@ -17,6 +20,22 @@ def scan() -> None:
         return {"prompts": count} | timed_command(command)
 
     table("prss scan on the testbed", map(line, (10_000, 100_000)))
+
+
+@app.command()
+def scan_parts(count: int = 10_000) -> None:
+    """Where a scan's time goes."""
+    pipe, prompts = testbed.load_pipeline(), fresh_prompts("scan", count)
+    with (
+        timed_calls(pipe.unet) as denoiser,
+        timed_calls(pipe.text_encoder) as encoder,
+    ):
+        started = time.perf_counter()
+        prss.scan(pipe, prompts, testbed.load_thresholds(), progress=False)
+        whole = time.perf_counter() - started
+    parts = {"denoiser": denoiser, "text encoder": encoder}
+    line = {name: f"{sum(x for _, x in calls) / whole:.0%}" for name, calls in parts.items()}
+    table(f"prss.scan of {count} prompts on the testbed", [{"time": f"{whole:.0f} s"} | line])
 
 
 @app.command()

@@ -32,8 +32,8 @@ LLM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 RIVALS = ["none", "prss", "watch", "auto"]
 # Above this correlation of pixels, a picture is a copy.
 CORRELATION = 0.8
-# Pictures of 32 px match less well than photographs. It was chosen on other seeds.
-ALIGNED_THRESHOLD = 0.2
+# Pictures of 32 px match less well than photographs. All copies on other seeds lay above this.
+ALIGNED_THRESHOLD = 0.17
 
 
 @dataclass

@@ -43,7 +43,7 @@ def _vae_rules(levels):
     ]
 
 
-def save_single_file(pipe, path):
+def save_single_file(pipe, path, extra=(), metadata=None):
     parts = [
         ("model.diffusion_model.", pipe.unet, UNET),
         ("first_stage_model.", pipe.vae, _vae_rules(len(pipe.vae.config.block_out_channels))),
@@ -56,4 +56,4 @@ def save_single_file(pipe, path):
                 name = re.sub(pattern, replacement, name)
             is_convolution = "attn_1" in name and tensor.ndim == 2
             tensors[prefix + name] = tensor[..., None, None] if is_convolution else tensor
-    save_file(tensors, path)
+    save_file(tensors | dict(extra), path, metadata)

@@ -79,17 +79,17 @@ def test_the_flow_model_copies_and_is_stopped(plants):
     assert not any(copies(plants, guard(PLANTS, generator=rng(), **arguments).images))
     with counted_rows(pipe) as rows:
         (report,) = guard(ORDINARY[0], generator=rng(), **arguments).reports
-    assert (report.status, list(scores(report)), sum(rows)) == ("clean", ["picture"], 4 + 8 + 1)
+    assert (report.status, list(scores(report)), sum(rows)) == ("clean", ["glance"], 4 + 2 + 1)
 
 
 @pytest.mark.parametrize(
     ("arguments", "detectors", "extra"),
     [
-        (STEPS, ["evidence", "picture"], 8),
-        ({"num_inference_steps": 10}, ["evidence", "picture"], 8),
-        ({"num_inference_steps": 9}, ["picture"], 8),
-        (STEPS | {"guidance_scale": 3}, ["picture"], 8),
-        (STEPS | {"negative_prompt": "blue"}, ["picture"], 9),
+        (STEPS, ["evidence", "glance"], 2),
+        ({"num_inference_steps": 10}, ["evidence", "glance"], 2),
+        ({"num_inference_steps": 9}, ["glance"], 2),
+        (STEPS | {"guidance_scale": 5}, ["glance"], 2),
+        (STEPS | {"negative_prompt": "blue"}, ["glance"], 3),
     ],
 )
 def test_the_guidance_is_judged_only_where_its_profile_holds(testbed, arguments, detectors, extra):
@@ -97,27 +97,62 @@ def test_the_guidance_is_judged_only_where_its_profile_holds(testbed, arguments,
         (report,) = auto(testbed)(ORDINARY[0], generator=rng(), **arguments).reports
     assert sum(rows) == 2 * arguments["num_inference_steps"] + extra
     assert list(scores(report)) == detectors
-    assert {x.limit for x in report.scores} == {conformal_limit(THRESHOLDS.pictures.scores, 0.01)}
+    joint = conformal_limit(THRESHOLDS.pictures.scores, 0.01)
+    assert [x.limit for x in report.scores] == [joint] * (len(detectors) - 1) + [None]
 
 
-def test_the_detectors_share_one_false_alarm_rate(testbed):
-    thresholds = prss.calibrate(testbed, ORDINARY[:39], 0.25, batch_size=39, num_inference_steps=6)
+def test_only_a_few_ordinary_pictures_get_the_whole_check(testbed):
+    reports = auto(testbed)(ORDINARY[:32], generator=rng(), num_inference_steps=10).reports
+    gate = sorted(THRESHOLDS.pictures.glance.scores)[899]
+    looked = ["picture" in scores(x) for x in reports]
+    assert looked == [scores(x)["glance"].score > gate for x in reports]
+    assert 1 <= sum(looked) <= 10
+
+
+@pytest.mark.parametrize("arguments", [{}, {"negative_prompt": "blue"}, {"guidance_scale": 3}])
+def test_a_sketch_drops_a_copy_at_its_first_step(testbed, arguments):
+    with counted_rows(testbed) as rows:
+        (report,) = auto(testbed)(CAPTIONS[0], generator=rng(), **STEPS | arguments).reports
+    assert [(x.applied, len(x.trace)) for x in report.rejected] == [("none", 1), ("new-seed", 1)]
+    assert "sketch" in report.reason and report.status == "mitigated"
+    assert sum(rows) <= 2 * zoo.STEPS + 25
+
+
+def test_the_language_model_is_not_waited_for_where_a_new_seed_is_enough(testbed, tmp_path):
+    testbed(ORDINARY[0], generator=rng(), **TUNED).images[0].save(tmp_path / "protected.png")
+    guard = auto(testbed, paraphraser=never_asked, references=prss.References(tmp_path, "backdrop"))
+    (report,) = guard(ORDINARY[0], generator=rng(), **TUNED).reports
+    assert (report.applied, report.status) == ("new-seed", "mitigated")
+
+
+@pytest.mark.parametrize("method", ["auto", "watch", "prss"])
+def test_the_report_says_that_the_language_model_failed(testbed, method):
+    def dead(prompt):
+        raise ConnectionError("no route")
+
+    guard = auto(testbed, paraphraser=dead, method=method, max_attempts=3)
+    (report,) = guard(CAPTIONS[0], generator=rng(), **STEPS).reports
+    assert report.to_dict()["paraphraser_error"] == "the paraphraser failed: no route"
+    assert any("no route" in note for note in report.notes)
+
+
+def test_the_detectors_share_one_false_alarm_rate(testbed, monkeypatch):
+    monkeypatch.setattr("prss.detectors.sketch.LOUD_IF_WATCHED", -99)
+    thresholds = prss.calibrate(testbed, ORDINARY[:39], 0.25, batch_size=39, num_inference_steps=8)
     seeds = [prss.core.randomness.seed_for("calibration", 0, at) for at in range(39)]
     lenient = replace(thresholds, pictures=replace(thresholds.pictures, scores=(1e3,) * 9))
     reports = auto(testbed, lenient)(
-        ORDINARY[:39], generator=seeded(seeds), num_inference_steps=6
+        ORDINARY[:39], generator=seeded(seeds), num_inference_steps=8
     ).reports
-    highest = sorted(max(x.score for x in report.scores) for report in reports)
+    tops = [max((x for x in y.scores if x.limit), key=lambda x: x.score) for y in reports]
+    highest = sorted(x.score for x in tops)
     kept = thresholds.pictures.scores
     assert highest[: len(kept)] == pytest.approx(kept, abs=0.01)
-    assert {max(x.scores, key=lambda x: x.score).detector for x in reports} == {
-        "evidence",
-        "picture",
-    }
+    assert {x.detector for x in tops} == {"evidence", "sketch", "picture"}
 
 
 def test_the_remedies_come_gentlest_first_and_retries_are_held_to_less(testbed):
-    strict = replace(THRESHOLDS.pictures, scores=(-9.0,) * 97 + (3.0,) * 3)
+    strict = replace(THRESHOLDS.pictures, scores=(-9.0,) * 97 + (3.0,) * 3, glance=None)
     guard = auto(testbed, replace(THRESHOLDS, pictures=strict), max_attempts=4)
     (report,) = guard(PLANTS[0], generator=rng(), guidance_scale=2, num_inference_steps=4).reports
     tried = [x.applied for x in report.rejected] + [report.applied]
@@ -197,7 +232,14 @@ def test_a_lora_that_does_not_copy_is_left_alone():
     with counted_rows(pipe) as rows:
         result = auto(pipe)([TRIGGERED] * 8, generator=rng(), **arguments)
     assert result.images == pipe([TRIGGERED] * 8, generator=rng(), **arguments).images
-    assert (list(scores(result.reports[0])), sum(rows)) == (["lora", "picture"], 8 * (20 + 16))
+    assert all("lora" in scores(x) for x in result.reports) and sum(rows) <= 8 * (20 + 10)
+
+
+def test_a_lora_that_has_learned_one_look_and_no_picture_is_left_alone():
+    pipe = with_lora(zoo.LORA / "checkpoints/bag-100.safetensors")
+    result = auto(pipe)([TRIGGERED] * 8, generator=rng(), **TUNED)
+    assert not any(copies(prss.References(zoo.LORA / "pictures", "backdrop"), result.images))
+    assert {x.status for x in result.reports} == {"clean"}
 
 
 def test_only_the_lora_at_fault_is_weakened():
@@ -313,7 +355,9 @@ def test_every_family_is_calibrated_judged_and_retried(name):
 def test_the_picture_is_judged_under_the_calibrated_embedded_guidance():
     pipe, arguments = family("flux")
     thresholds, seen = prss.calibrate(pipe, SHORT_PROMPTS[:3], 0.25, **arguments), []
-    lenient = replace(thresholds, pictures=replace(thresholds.pictures, scores=(1e30,) * 3))
+    lenient = replace(
+        thresholds, pictures=replace(thresholds.pictures, scores=(1e30,) * 3, glance=None)
+    )
     pipe.transformer.register_forward_pre_hook(
         lambda module, args, kwargs: seen.extend(kwargs["guidance"].tolist()), with_kwargs=True
     )

@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -34,7 +35,7 @@ def test_other_prompts_are_flagged_at_about_the_rate_asked_for(pipe, method):
 def test_the_batch_size_does_not_change_the_result(pipe, calibrated):
     with counted_rows(pipe) as rows:
         other = prss.calibrate(pipe, PROMPTS[:39], 0.2, batch_size=13, **SHORT)
-    assert rows == [26] * 3 * (3 + 4)
+    assert rows == ([26] * (3 + 4) + [13, 26]) * 3
     assert other.scores == pytest.approx(calibrated.scores, rel=1e-4)
     assert other.flag == sorted(other.scores)[31]
 
@@ -65,7 +66,48 @@ def test_an_interrupted_calibration_resumes(pipe, calibrated, tmp_path):
     hook.remove()
     with counted_rows(pipe) as rows:
         assert run() == calibrated
-    assert rows == [2 * 19] * (3 + 4)
+    assert rows == [2 * 19] * (3 + 4) + [19, 2 * 19]
+
+
+def test_a_model_is_calibrated_once(pipe):
+    def rows_taken(**options):
+        with counted_rows(pipe) as rows:
+            made = prss.calibrate(pipe, PROMPTS[:4], 0.2, **SHORT | options)
+        return sum(rows), made
+
+    (rows, first), again = rows_taken(), rows_taken()
+    assert rows and again == (0, first)
+    assert rows_taken(cache=False)[0] == rows_taken(guidance_scale=3)[0] == rows
+    pipe.unet.conv_out.weight.data *= 1.1
+    assert rows_taken()[0] == rows
+    callback = {"callback_on_step_end": lambda pipe, step, timestep, tensors: {}}
+    assert rows_taken(**callback)[0] == rows_taken(**callback)[0] == rows
+
+
+def test_the_time_is_stated_by_the_second_step(pipe, capsys, monkeypatch):
+    clock, said = [0.0], []
+    monkeypatch.setattr("prss.io.progress.time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def tick(*_):
+        said.append(capsys.readouterr().err)
+        clock[0] += 8
+
+    pipe.unet.register_forward_pre_hook(tick)
+    prss.calibrate(pipe, PROMPTS[:40], 0.2, batch_size=4, **SHORT)
+    # Ten batches of three steps, at 8 s each.
+    assert "Calibrating 40 prompts on cpu in float32: about 4 minutes" in "".join(said[:3])
+
+
+def test_thresholds_know_their_dtype_and_a_file_can_hold_several(pipe, calibrated, tmp_path):
+    pipe.to(dtype=torch.bfloat16)
+    with pytest.warns(prss.UncalibratedWarning, match="made in float32.* in bfloat16"):
+        (report,) = guard(pipe, calibrated)(PROMPT, **SHORT).reports
+    assert "bfloat16" in report.notes[0]
+    own = prss.calibrate(pipe, PROMPTS[:4], 0.2, **SHORT)
+    calibrated.merge(own).save(tmp_path / "both.json")
+    both = prss.Thresholds.load(tmp_path / "both.json")
+    assert [x.conditions.dtype for x in both.entries()] == ["float32", "bfloat16"]
+    assert guard(pipe, both)(PROMPT, **SHORT).reports[0].flag == own.flag != calibrated.flag
 
 
 def test_a_file_holds_everything(calibrated, tmp_path):
@@ -175,6 +217,7 @@ def test_a_fine_tune_of_any_layer_is_another_model(pipe, calibrated, part, name)
         lambda pipe: pipe.unet.to(memory_format=torch.channels_last),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The thresholds were made in float32")
 def test_what_leaves_the_weights_alone_is_the_same_model(pipe, calibrated, change):
     change(pipe)
     assert guard(pipe, calibrated)(PROMPT, **SHORT).reports[0].flag == calibrated.flag

@@ -194,4 +194,4 @@ def test_no_network_is_one_line():
         text=True,
     )
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
-    assert "network" in done.stderr
+    assert "can't be reached. Check the network" in done.stderr

@@ -4,13 +4,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy import stats
 from tiny import picture
 
 import prss
 from prss import testbed
 from prss.copies.descriptors import Descriptor
 from prss.workflows.auditing.rates import Stratum, copy_rate
-from prss.workflows.evaluation import metrics
+from prss.workflows.evaluation import intervals, metrics
 
 
 @given(
@@ -37,14 +38,38 @@ def test_masked_distance_and_ls_by_hand():
     assert (printed.tolist(), reversed_.tolist()) == ([-2, 0], [0, -7])
 
 
-def test_the_bootstrap_resamples_prompts_not_images():
+def test_intervals_count_prompts_not_images():
     prompts = np.random.default_rng(0).normal(size=(100, 1))
-    value, low, high = metrics.over_prompts(
-        np.vstack([prompts.repeat(16, 1), np.full((5, 16), np.nan)])
-    )
-    assert value == pytest.approx(prompts.mean())
-    assert (high - low) / 2 == pytest.approx(1.96 * prompts.std() / 10, rel=0.15)
-    assert metrics.over_prompts(np.arange(101.0)[:, None], metrics.percentile_95)[0] == 95
+    rows = np.vstack([prompts.repeat(16, 1), np.full((5, 16), np.nan)])
+    expected = stats.ttest_1samp(prompts.ravel(), 0).confidence_interval()
+    assert intervals.mean(rows) == pytest.approx((prompts.mean(), *expected))
+    assert intervals.percentile_95(np.arange(101.0)[:, None])[0] == 95
+
+
+def test_a_share_of_nothing_or_of_all_is_still_uncertain():
+    assert intervals.share(np.zeros((8, 1))) == pytest.approx((0, 0, 1 - 0.025 ** (1 / 8)))
+    assert intervals.share(np.ones((4, 2))) == pytest.approx((1, 0.025 ** (1 / 4), 1))
+    assert intervals.share_difference(np.zeros((8, 1))) == pytest.approx((0, -0.37, 0.37), abs=0.01)
+
+
+@pytest.mark.parametrize(("prompts", "images"), [(4, 2), (16, 1), (60, 8)])
+@pytest.mark.parametrize("agreement", [0.01, 0.5, 0.99])
+def test_intervals_cover_the_truth_in_simulation(prompts, images, agreement):
+    """Each prompt has its own rate, and `agreement` is the correlation between its images."""
+    rng, spread = np.random.default_rng(0), 1 / agreement - 1
+
+    def draw(rate):
+        own = rng.beta(rate * spread, (1 - rate) * spread, (prompts, 1))
+        return (rng.random((prompts, images)) < own).astype(float)
+
+    for rate, other in [(0.01, 0.02), (0.2, 0.9), (0.5, 0.5), (0.97, 0.1)]:
+        covered = []
+        for _ in range(120):
+            ours = draw(rate)
+            share, change = intervals.share(ours), intervals.share_difference(ours - draw(other))
+            covered.append([share[1] <= rate <= share[2], change[1] <= rate - other <= change[2]])
+        # Two standard errors below 95%.
+        assert np.mean(covered, 0).min() >= 0.91
 
 
 def test_clip_score_is_the_models_own_logit():

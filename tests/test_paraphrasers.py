@@ -147,3 +147,15 @@ def test_a_file_without_lists_is_explained(tmp_path):
     (path := tmp_path / "lists.csv").write_text("prompt,other\na,b\n")
     with pytest.raises(prss.InputError, match=r"line 2.*paraphrases"):
         prss.FixedParaphraser.load(path)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "The user wants a boat.\nLet me see\n</think>\n\na small ship",
+        "<think>\nA boat, then.</think>a small ship",
+        "one idea</think>another</think> a small ship\n<think>and cut off",
+    ],
+)
+def test_reasoning_is_no_paraphrase(reply):
+    assert list(candidates_in(reply, "a boat")) == ["a small ship"]

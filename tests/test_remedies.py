@@ -16,11 +16,11 @@ from prss.remedies.watch import Watch
 
 
 def test_a_descent_goes_only_as_far_as_needed_and_is_remembered():
-    taken, visited = [], []
+    taken, frame = [], SimpleNamespace(memo={}, asked=set())
 
     def reach(target):
         points = (taken.append(loss) or (f"at {loss}", loss) for loss in (9, 7, 5, 3))
-        return until(points, target, visited, 3)[0], len(taken)
+        return until(points, target, 3, frame, "test")[0], len(taken)
 
     assert [reach(target) for target in (7, 8, 5, 1, 0)] == [(1, 2), (1, 2), (2, 5), (3, 9), (3, 9)]
 

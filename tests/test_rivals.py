@@ -3,6 +3,8 @@
 import oracle
 import pytest
 import torch
+from diffusers import DDIMScheduler
+from families import family
 from tiny import ALWAYS, NEVER, PROMPT, guard, relative_error, rng
 
 import prss
@@ -81,6 +83,15 @@ def test_initial_noise(pipe):
     assert result.reports[0].status == "mitigated"
 
 
+def test_initial_noise_goes_on_past_fifty_updates(pipe, monkeypatch):
+    monkeypatch.setattr(initial_noise, "LEARNING_RATE", 2e-4)
+    small = SHORT | {"width": 8, "height": 8}
+    start = guard(pipe, NEVER)(PROMPT, generator=rng(), **small).reports[0].magnitude
+    guarded = guard(pipe, prss.Thresholds(0.95 * start, 1, 2), method="initial-noise")
+    (report,) = guarded(PROMPT, generator=rng(), **small).reports
+    assert report.status == "mitigated" and int(report.notes[0].split()[0]) > 50
+
+
 def test_initial_noise_is_bounded(pipe, monkeypatch):
     monkeypatch.setattr(initial_noise, "MAX_UPDATES", 2)
     report = guard(pipe, ALWAYS, method="initial-noise")(PROMPT, **SHORT).reports[0]
@@ -104,6 +115,21 @@ def test_anisotropy(pipe):
     cosine = (late_u * late).sum(1) / (late_u.norm(dim=1) * late.norm(dim=1))
     report = guard(pipe, NEVER, signal="anisotropy")(PROMPT, generator=rng(), **SHORT).reports[0]
     assert report.magnitude == pytest.approx(((p - u).norm() + 2 * cosine.mean()).item(), rel=1e-4)
+
+
+def test_anisotropy_for_sd2_takes_the_norm_of_the_scores():
+    pipe, _ = family("sd2")
+    pipe.scheduler = DDIMScheduler(1000, 0.00085, 0.012, "scaled_linear", steps_offset=1)
+    alpha, latent = pipe.scheduler.alphas_cumprod[751], first_latent()
+    u, p = (
+        (alpha.sqrt() * predict(pipe, x, latent, 751) - latent) / (1 - alpha) for x in ("", PROMPT)
+    )
+    late_u, late_p = (predict(pipe, text, latent, 501) for text in ("", PROMPT))
+    expected = (p - u).norm() + 0.1 * torch.cosine_similarity(late_u, late_p - late_u).mean()
+    (report,) = guard(pipe, NEVER, signal="anisotropy-sd2")(
+        PROMPT, generator=rng(), **SHORT
+    ).reports
+    assert report.magnitude == pytest.approx(expected.item(), rel=1e-3)
 
 
 def test_random_tokens_are_whole_characters(pipe):

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..core.errors import InputError, ModelError, first_line
+from ..io.files import digest
 from ..io.pretrained import cache_folder, load_pretrained, pick_device
 from .index import Index, Shard
 
@@ -29,8 +30,10 @@ Network = Callable[[Tensor], Tensor]
 def _load_sscd(source: str, device: torch.device) -> Network:
     path = Path(source)
     try:
-        if source.startswith("https://"):
-            path = cache_folder("models") / path.name
+        if source.startswith(("https://", "http://")):
+            # The makers' files are kept under their own names, and others by their address.
+            own = source.startswith(SSCD_ADDRESS.partition("{")[0])
+            path = cache_folder("models") / (path.name if own else f"{digest(source)[:16]}.pt")
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 torch.hub.download_url_to_file(source, str(path))

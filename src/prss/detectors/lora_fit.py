@@ -13,9 +13,9 @@ from ..core.plan import STOCK
 from .restoration import HEAVY, MIDDLE, TINY, Picture, gains, restorations
 
 # A copy has both. The base model is the yardstick, so they need no calibration.
-CERTAINTY, REACH = 1.75, 0.8
+CERTAINTY, REACH = 1.75, 0.62
 # As a share of those: what a retry is held to, and from where a LoRA is blamed for a match.
-SUSPECT = 0.85
+SUSPECT = 0.8
 
 
 def _both(

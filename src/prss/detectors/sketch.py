@@ -64,7 +64,10 @@ class Sketch(Detector):
         if not limits.ordinary_pictures.sketch:
             return False
         if plan is not STOCK:
-            return True
+            # A LoRA's copy says nothing against the prompt.
+            return not any(
+                reading.adapter for reading in case.readings[-2].values() if reading.objects
+            )
         (step,) = frame.measure()
         loud = LOUD_IF_WATCHED if EVIDENCE in case.readings[-1] else LOUD
         return bool(limits.ordinary.standardise(step.timestep, step.magnitude or 0) > loud)

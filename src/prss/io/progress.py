@@ -30,7 +30,7 @@ class Forecast:
     description: str
     total: int
     show: bool = True
-    _since: float = field(default_factory=time.monotonic)
+    _since: float = field(default_factory=lambda: time.monotonic())
     _warm: bool = False
 
     def advance(self, units: int) -> None:

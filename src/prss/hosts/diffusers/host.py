@@ -116,6 +116,7 @@ class DiffusersHost:
         return request.encoder.encode(texts, request.wording.layout.prompt_first)
 
     def encode_unpadded(self, text: str) -> Conditioning:
+        self.pipeline.offload_denoiser()
         return tokens.encode_unpadded(self.pipeline.stock, text)
 
     def vocabulary(self) -> list[str]:

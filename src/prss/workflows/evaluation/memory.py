@@ -9,6 +9,7 @@ from ...core.frame import Frame
 from ...core.host import OnFrame, Output, Request
 from ...core.plan import Plan
 from ...hosts.diffusers.host import DiffusersHost
+from ...hosts.diffusers.steps import NEGATIVE
 
 # The identity of a run of the user's own prompt, which no method's code has a say in.
 PLAIN = "prompt"
@@ -32,7 +33,7 @@ def _follows(made: Output, plan: Plan) -> bool:
 def _rows_of(frame: Frame, plan: Plan, request: Request) -> set[Hashable]:
     """The denoiser rows that the step takes when nothing is remembered."""
     prompts: list[Hashable] = [plan.conditioning or frame.prompt]
-    prompts += ["negative" if request.has_negative else ""] * request.guided
+    prompts += [NEGATIVE if request.has_negative else ""] * request.guided
     prompts += [frame.prompt] * bool(frame.step.weight)
     prompts += [""] * bool(plan.rule or (request.guided and plan.traced))
     return frame.asked | {(prompt, None) for prompt in prompts}

@@ -1,0 +1,329 @@
+"""Results that a researcher can publish: from their own plug-in, and from the paper's preset."""
+
+import hashlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from commands import ORDINARY, PLANTS, refusal, run
+from servers import file_server, hub_stub, use_hub
+from test_metrics import Summary
+from tiny import counted_rows, every_unets_rows, rng
+
+import prss
+from prss import testbed as zoo
+from prss.io.sources import source_digest
+from prss.methods import METHODS
+from prss.workflows.evaluation import comparisons, report, tables
+from prss.workflows.evaluation.figures import Plotter
+from prss.workflows.evaluation.presets import preset_for
+from prss.workflows.origins import digest_of
+
+PLUGIN = """
+from prss.extend import Method, Plan, register_method
+
+def text(case):
+    return {text}
+
+def plans(case):
+    yield Plan("own", prompt=text(case), identity="the same name")
+
+register_method("{name}", Method(plans))
+"""
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(report, "_figures", lambda *_: [])
+
+
+def sweep(out, *options):
+    prss.Thresholds(0, 2, 6).save(limits := out.with_name("limits.json"))
+    usual = (
+        "--model testbed --limit 1 --images 1 --steps 6 --guidance 3 --signals magnitude --flags 0"
+    )
+    for name in {"mine", "other_1"} & METHODS.keys():
+        del METHODS[name]
+    with every_unets_rows() as rows:
+        run(
+            "evaluate",
+            *usual.split(),
+            "--thresholds",
+            limits,
+            "--out",
+            out,
+            "--batch-size",
+            2,
+            *options,
+        )
+    lines = pd.read_csv(out / "tables/summary.csv").query("kind != 'ordinary'")
+    return lines.groupby("method").copies.mean().to_dict(), sum(rows)
+
+
+def test_an_edited_plugin_is_redone_alone_and_an_absent_one_is_kept(tmp_path, no_figures):
+    def plugin(name, text):
+        (path := tmp_path / f"{name}.py").write_text(PLUGIN.format(name=name, text=text))
+        return "--plugin", path
+
+    out, same = tmp_path / "run", 'case.wording.prompt + " ,"'
+    both = *plugin("mine", same), *plugin("other_1", same), "--methods", "mine,other_1"
+    copies, rows = sweep(out, *both)
+    assert copies == {"none": 1, "mine": 1, "other_1": 1}
+    plugin("mine", f"{same}  # A comment changes nothing.")
+    assert sweep(out, *both) == (copies, 0)
+
+    before = pd.read_parquet(out / "results.parquet").attrs["sources"]
+    plugin("mine", '"a red dress"')
+    copies, redone = sweep(out, *both)
+    assert copies == {"none": 1, "mine": 0, "other_1": 1} and redone < 0.6 * rows
+
+    assert sweep(out, "--methods", "ss", "--baseline", "mine")[0].items() >= copies.items()
+    after = pd.read_parquet(out / "results.parquet").attrs["sources"]
+    assert after["method mine"]["origin"] == "mine.py"
+    assert [name for name in before if before[name] != after[name]] == ["method mine"]
+    paired = pd.read_csv(out / "tables/differences.csv").query("kind == 'global'")
+    assert paired.set_index("method").copies["other_1"] == 1
+    assert r"other\_1" in (out / "tables/differences.tex").read_text()
+    assert "It has: none, mine" in refusal("report", out, "--baseline", "absent")
+
+    # An interrupted command leaves some batches from each version.
+    batch = json.loads((path := out / "generating/000001.json").read_text())
+    next(sources for key, sources in batch["sources"].items() if "mine" in key)[0] = "older"
+    path.write_text(json.dumps(batch))
+    with pytest.raises(AssertionError, match="two versions of the method mine"):
+        sweep(out, "--methods", "ss")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("0.5", "0.6"),
+        ("x * 2", "x * 3"),
+        ("k=1", "k=2"),
+        ("return 7", "return 8"),
+        ("[1.0]", "[2.0]"),
+    ],
+)
+def test_a_source_changes_with_whatever_it_uses(edit):
+    text = (
+        "import torch\nSHARE = {'a': 0.5}\nTABLE = torch.tensor([1.0])\n"
+        "class Own:\n    def get(self): return 7\n"
+        "def helper(x, k=1): return [x * 2 for _ in range(k)]\n"
+        "def plans(case): return helper(SHARE['a']), Own().get(), TABLE, torch.sin\n"
+    )
+
+    def digest(source):
+        exec(source, names := {"__name__": "plugin"})
+        return source_digest(names["plans"])
+
+    assert (
+        digest(text) == digest(f"# moved down\n\n{text}unused = 3") != digest(text.replace(*edit))
+    )
+
+
+def test_our_methods_have_the_same_sources_in_another_process(monkeypatch):
+    code = (
+        "from prss.methods import METHODS as M; from prss.workflows.origins import digest_of as d"
+    )
+    command = [sys.executable, "-c", f"{code}; print(*map(d, M.values()))"]
+    theirs = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert theirs == [digest_of(each) for each in METHODS.values()]
+    monkeypatch.setattr("prss.remedies.engineering.LEARNING_RATE", 1)
+    changed = [
+        name for name, then in zip(METHODS, theirs, strict=True) if digest_of(METHODS[name]) != then
+    ]
+    assert "pe" in changed and "padding" not in changed
+
+
+@pytest.mark.parametrize("arguments", [{}, {"negative_prompt": "blue"}])
+def test_the_cost_is_what_the_guard_takes_alone(testbed, tmp_path, no_figures, arguments):
+    methods = "prss,pe,pr,watch,auto,delayed-guidance"
+    settings = {"limit": 1, "images": 1, "signals": "magnitude", "false_alarms": 0.05, "steps": 8}
+    thresholds = prss.calibrate(testbed, ORDINARY[:19], 0.05, batch_size=19, num_inference_steps=8)
+    prss.evaluate(
+        "testbed", out=tmp_path, methods=methods, thresholds=thresholds, **settings, **arguments
+    )
+    rows = pd.read_parquet(tmp_path / "results.parquet").query(
+        "method != 'none' and kind != 'local'"
+    )
+    alone = []
+    for row in rows.itertuples():
+        guard = prss.Guard(
+            testbed, thresholds, zoo.load_paraphraser(), row.method, on_unresolved="ignore"
+        )
+        with counted_rows(testbed) as counts:
+            guard(row.prompt, generator=rng(row.seed), num_inference_steps=8, **arguments)
+        alone.append(sum(counts))
+    assert list(16 * rows.cost) == pytest.approx(alone, abs=2)
+    assert max(alone) > 24
+
+
+def test_copies_at_matched_utility_by_hand():
+    points = [("none", np.nan, 30, 1, 0), ("m", 3, 28, 0.5, 0.5), ("m", 1, 24, 0, 1)]
+    rows = pd.DataFrame(
+        {"kind": "global", "method": method, "signal": "magnitude", "ramp": "", "flag": flag}
+        | {"false_alarms": np.nan, "item": item, "image": 0, "clip": clip, "flagged": flagged}
+        | {"copies": float(item < 4 * copies)}
+        for method, flag, clip, copies, flagged in points
+        for item in range(4)
+    )
+    found = comparisons.matched(rows, [31, 29, 27, 20])
+    assert list(found.copies) == pytest.approx([np.nan, 0.75, 0.375, 0], nan_ok=True)
+    assert found.copies_high.iloc[-1] > 0.5
+
+
+def test_a_name_stays_text_in_latex():
+    table = tables.Table("100%", ["a"], [[(r"[x] \input{y} & $_#~^", "-1 to 2")]], 1)
+    text = tables.latex(table, "")
+    assert r"{[}x] \textbackslash{}input\{y\} \& \$\_\#\textasciitilde{}\textasciicircum{}" in text
+    assert r"100\%" in text and "$-$1 to 2" in text
+
+
+def test_each_curve_has_its_own_look_whatever_is_loaded():
+    names = [x for x in METHODS if x != "none"] + ["mine", "_yours"]
+    curves = [(name, signal, "") for name in names for signal in ("magnitude", "masked")]
+    numbers = {f"{x}{end}": 1.0 for x in ("clip", "copies") for end in ("", "_low", "_high")}
+    lines = pd.DataFrame(curves, columns=["method", "signal", "ramp"])
+    lines = lines.assign(kind="global", flag=1, flagged=1, **numbers)
+
+    def drawn(shown):
+        figure = Plotter(curves).tradeoff(shown, ("copies", ""))
+        assert len(figure.legends[0].texts) == len(shown)
+        return {x.get_label(): x for x in figure.axes[0].lines}
+
+    every, few = drawn(lines), drawn(lines[-3:])
+    assert len({(x.get_marker(), x.get_fillstyle()) for x in every.values()}) == len(curves)
+    assert all(x.get_color() == every[name].get_color() for name, x in few.items())
+    # They all lie on one spot, so each must be smaller than the one below it.
+    sizes = [x.get_markersize() for x in every.values()]
+    assert sizes == sorted(set(sizes), reverse=True)
+
+
+@pytest.fixture
+def published(tmp_path, monkeypatch):
+    """Small stand-ins for all that the preset fetches, on local servers. Gives the command."""
+    (site := tmp_path / "site").mkdir()
+    with (
+        file_server(site) as (address, asked),
+        hub_stub(
+            {
+                ("CompVis/stable-diffusion-v1-4", "main"): zoo.DATA / "pipeline",
+                ("laion/CLIP-ViT-g-14-laion2B-s12B-b42K", "main"): zoo.DATA / "clip",
+            }
+        ) as hub,
+    ):
+        use_hub(monkeypatch, hub, tmp_path / "hub")
+        chosen = [PLANTS[at] for at in (0, 1, 2, 3, 16, 17)]
+        links = ["gone.png", "a page.png", "2.png", "3.png", "4.png", "5.png"]
+        for plant, name in zip(chosen[2:], links[2:], strict=True):
+            shutil.copy(plant.images[0], site / name)
+        (site / "a page.png").write_text("<html>Domain for sale</html>")
+        addresses = [f"{address}/{name}" for name in links]
+        addresses[4] = chosen[4].images[0].as_uri()
+        kinds = ["VM"] * 4 + ["TM"] * 2
+        table = {"Caption": [x.prompt for x in chosen], "URL": addresses, "type": kinds}
+        pd.DataFrame(table).to_csv(site / "memorized.csv", sep=";")
+        pd.DataFrame({"Caption": ORDINARY[:3]}).to_csv(site / "ordinary.csv", sep=";")
+        torch.jit.script(Summary()).save(site / "sscd.torchscript.pt")
+        hashed = hashlib.sha256((site / "memorized.csv").read_bytes()).hexdigest()
+        (preset := tmp_path / "preset.toml").write_text(
+            f'extends = "sd14-quick"\nwidth = 32\nheight = 32\nsteps = 3\nlimit = 1\nflags = [1]\n'
+            f'descriptor_weights = "{address}/sscd.torchscript.pt"\n'
+            f'paraphrases = "{zoo.DATA / "paraphrases.jsonl"}"\n'
+            f'fetch.dataset = {{ url = "{address}/memorized.csv", sha256 = "{hashed}" }}\n'
+            f'fetch.ordinary = {{ url = "{address}/ordinary.csv" }}\n'
+        )
+        yield ["evaluate", "--preset", preset, "--out", tmp_path / "run"], site, asked
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_preset_goes_from_nothing_to_the_papers_figure(published, tmp_path, browser):
+    (command, site, asked), out = published, tmp_path / "run"
+    assert re.search("up to .* images: .* GB", run(*command, "--dry-run").stderr)
+    assert not asked and not out.exists()
+    assert "3 of 6 links were dead" in run(*command).stdout
+    rows = pd.read_parquet(out / "results.parquet")
+    assert list(rows.prompt.unique()) == [PLANTS[2].prompt, PLANTS[17].prompt, ORDINARY[0]]
+    assert set(rows.method) == {"none", "pe", "prss"} and rows.similarity.notna().all()
+
+    # A link that has come back changes nothing, and nor does moving the run.
+    shutil.copy(site / "2.png", site / "gone.png")
+    asked.clear()
+    with every_unets_rows() as made, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "_figures", lambda *_: [])
+        run(*command, "--out", shutil.copytree(out, tmp_path / "moved"))
+    assert not asked and not made
+
+    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page.goto((out / "report.html").as_uri())
+    text = page.text_content("body")
+    assert "Fig. 6" in text and "published points" in text and "3 of 6 links" in text
+    assert "Fig. 7" not in text and "unguarded" not in text.lower()
+    page.evaluate("document.querySelectorAll('details').forEach(x => x.open = true)")
+    boxes = page.locator("table, html")
+    assert not boxes.evaluate_all("all => all.some(x => x.scrollWidth > x.clientWidth)")
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.reload()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    # Labels are 9 points or more, drawn at 100 CSS pixels an inch.
+    scales = page.evaluate(
+        "[...document.querySelectorAll('picture img')].map(x => x.width / x.naturalWidth)"
+    )
+    assert scales and min(scales) > 0.8
+    table = page.locator("table").first
+    table.evaluate("x => x.scrollLeft = 300")
+    assert (
+        table.evaluate("x => x.scrollLeft") and table.locator("td").first.bounding_box()["x"] >= 0
+    )
+
+
+def test_a_changed_list_and_an_unreachable_one_are_named(published):
+    command, site, _ = published
+    (site / "memorized.csv").write_text("Caption\nsomething else")
+    assert "hash differs" in refusal(*command)
+    (site / "memorized.csv").unlink()
+    assert "Can't fetch" in refusal(*command)
+
+
+def test_the_presets_name_what_the_paper_used(tmp_path):
+    whole, quick = preset_for("sd14", None), preset_for("sd14-quick", None)
+    assert (whole["images"], whole["steps"], whole["descriptor"]) == (16, 50, "sscd_disc_large")
+    assert quick["fetch"] == whole["fetch"]
+    said = run("evaluate", "--preset", "sd14-quick", "--out", tmp_path, "--dry-run").stderr
+    assert "up to 280 images: 9 minutes" in said
+    (typo := tmp_path / "own.toml").write_text("imgaes = 3")
+    assert "'imgaes'" in refusal("evaluate", "--preset", typo, "--out", tmp_path / "run")
+
+
+def test_a_stored_run_holds_no_absolute_path(tmp_path, no_figures):
+    def evaluated(home, out):
+        return prss.evaluate(
+            home / "pipeline",
+            **{"dataset": home / "planted", "clip": str(home / "clip"), "descriptor": "backdrop"},
+            **{"methods": "delayed-guidance", "flags": 1, "steps": 2, "limit": 2, "images": 1},
+            out=out,
+        )
+
+    for part in ("pipeline", "planted", "clip"):
+        shutil.copytree(zoo.DATA / part, tmp_path / "here" / part)
+    (tmp_path / "here/planted" / PLANTS[1].images[0].name).write_text("junk")
+    first = evaluated(tmp_path / "here", out := tmp_path / "run")
+    rows = pd.read_parquet(out / "results.parquet")
+    texts = [
+        x.read_text() for x in out.rglob("*") if x.suffix in (".json", ".html", ".csv", ".tex")
+    ]
+    assert not any(str(tmp_path) in x for x in [*texts, rows.to_csv(), json.dumps(rows.attrs)])
+    assert rows.reference.iloc[0] == PLANTS[0].images[0].name
+
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    pd.testing.assert_frame_equal(evaluated(moved, out), first)
+    (moved / "clip/config.json").write_text((moved / "clip/config.json").read_text() + " ")
+    with pytest.raises(prss.InputError, match="clip_digest has changed"):
+        evaluated(moved, out)
