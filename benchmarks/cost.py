@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import threading
 import time
 from collections import defaultdict
@@ -197,7 +198,7 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
 
 
 @app.command()
-def memory(device: str | None = None, dtype: str | None = None) -> None:
+def memory(only: str = "", device: str | None = None, dtype: str | None = None) -> None:
     """Each command's peak on the SD 1.4 architecture, at its default batch size and one step."""
     pipe, _ = built("sd14")
     pipe.to(where := pick_device(device), pick_dtype(where, dtype))
@@ -209,12 +210,15 @@ def memory(device: str | None = None, dtype: str | None = None) -> None:
     commands = {
         "stock": lambda: pipe(PROMPT, **one),
         "calibrate": lambda: prss.calibrate(pipe, prompts, 0.4, cache=False, **one),
-        "scan --explain": lambda: prss.scan(pipe, prompts, explain=True, **one),
         "audit": lambda: prss.audit(
             pipe, folder / "set", images=2, out=folder / "out", **judge | one
         ),
+        # Last, since the allocator keeps some of what a gradient frees.
+        "scan --explain": lambda: prss.scan(pipe, prompts, explain=True, **one),
     }
-    peaks = {name: peak_bytes(where, work) for name, work in commands.items()}
+    peaks = {
+        k: peak_bytes(where, work) for k, work in commands.items() if re.search(f"stock|{only}", k)
+    }
     lines = (
         {"command": name, "peak": f"{peak / 2**20:.0f} MB", "ratio": f"{peak / peaks['stock']:.2f}"}
         for name, peak in peaks.items()

@@ -1,6 +1,7 @@
 """What a backward pass keeps of the denoiser's forward one."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -11,18 +12,29 @@ def _storage(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if type(tensor) is Tensor else None
 
 
-def kept_off_device(model: nn.Module) -> AbstractContextManager[None]:
+@contextmanager
+def kept_off_device(model: nn.Module) -> Iterator[None]:
     """Activations wait on the CPU, so that a gradient fits wherever a stock step does.
 
     So do the weights that offloading or fp8 storage brings in for a moment, and swaps out again
     under the graph. Those that stay are left where they are.
     """
     if not torch.is_grad_enabled():
-        return nullcontext()
+        yield
+        return
     staying = {None, *(_storage(weight.detach()) for weight in model.parameters())}
 
     def pack(tensor: Tensor) -> tuple[torch.device, Tensor]:
         alias = tensor.detach()
         return tensor.device, alias if _storage(alias) in staying else alias.cpu()
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[1].to(kept[0]))
+    # The weights' own gradients would need still more activations.
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    try:
+        for weight in trainable:
+            weight.requires_grad_(False)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[1].to(kept[0])):
+            yield
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)
