@@ -34,7 +34,7 @@ PREDICTIONS = ("epsilon", "v_prediction")
 
 @dataclass(frozen=True)
 class Loading:
-    """The options of the same names, which docs/pipelines.md describes."""
+    """The options of the same names, which docs/loading.md describes."""
 
     dtype: str | None = None
     scheduler: str | None = None
