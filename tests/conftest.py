@@ -41,6 +41,12 @@ def testbed():
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes longer than a small sweep."""
+    monkeypatch.setattr("prss.workflows.evaluation.report._figures", lambda *_: [])
+
+
+@pytest.fixture
 def browser():
     found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
     path = os.environ.get("CHROMIUM") or next(filter(None, found), None)

@@ -2,6 +2,7 @@
 
 import shutil
 
+import accelerate
 import pytest
 import torch
 from commands import ORDINARY, PLANTS
@@ -62,6 +63,12 @@ def test_gradients_hold_when_weights_leave_after_each_layer(pipe, tmp_path, kind
     images, again = engineered()
     assert relative_error(images, expected) < 1e-4
     assert dict(again) == pytest.approx(dict(words), abs=1e-3)
+
+
+def test_a_gradient_leaves_sequentially_offloaded_weights_trainable(pipe):
+    accelerate.cpu_offload(pipe.unet, torch.device("cpu"))
+    guard(pipe, method="pr")(PROMPT, generator=rng(), **SHORT)
+    assert all(weight.requires_grad for weight in pipe.unet.parameters())
 
 
 @pytest.mark.parametrize("method", ["auto", "watch", "pr", "padding"])

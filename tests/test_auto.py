@@ -83,18 +83,22 @@ def test_the_flow_model_copies_and_is_stopped(plants):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "detectors", "extra"),
+    ("prompt", "arguments", "detectors", "extra"),
     [
-        (STEPS, ["evidence", "glance"], 2),
-        ({"num_inference_steps": 10}, ["evidence", "glance"], 2),
-        ({"num_inference_steps": 9}, ["glance"], 2),
-        (STEPS | {"guidance_scale": 5}, ["glance"], 2),
-        (STEPS | {"negative_prompt": "blue"}, ["glance"], 3),
+        (5, STEPS, ["evidence", "glance"], 2),
+        (5, {"num_inference_steps": 10}, ["evidence", "glance"], 2),
+        (5, {"num_inference_steps": 9}, ["glance"], 2),
+        (4, STEPS | {"guidance_scale": 5}, ["glance"], 2),
+        (5, STEPS | {"negative_prompt": "blue"}, ["glance"], 3),
+        # This one's first step is high.
+        (0, STEPS, ["evidence", "sketch", "glance"], 5),
     ],
 )
-def test_the_guidance_is_judged_only_where_its_profile_holds(testbed, arguments, detectors, extra):
+def test_the_guidance_is_judged_only_where_its_profile_holds(
+    testbed, prompt, arguments, detectors, extra
+):
     with counted_rows(testbed) as rows:
-        (report,) = auto(testbed)(ORDINARY[0], generator=rng(), **arguments).reports
+        (report,) = auto(testbed)(ORDINARY[prompt], generator=rng(), **arguments).reports
     assert sum(rows) == 2 * arguments["num_inference_steps"] + extra
     assert list(scores(report)) == detectors
     joint = conformal_limit(THRESHOLDS.pictures.scores, 0.01)
@@ -232,7 +236,9 @@ def test_a_lora_that_does_not_copy_is_left_alone():
     with counted_rows(pipe) as rows:
         result = auto(pipe)([TRIGGERED] * 8, generator=rng(), **arguments)
     assert result.images == pipe([TRIGGERED] * 8, generator=rng(), **arguments).images
-    assert all("lora" in scores(x) for x in result.reports) and sum(rows) <= 8 * (20 + 10)
+    assert all("lora" in scores(x) for x in result.reports)
+    # The run, a glance, a sketch and the LoRA's two measures.
+    assert sum(rows) <= 8 * (20 + 2 + 3 + 8)
 
 
 def test_a_lora_that_has_learned_one_look_and_no_picture_is_left_alone():
@@ -378,7 +384,7 @@ def test_the_command_line_needs_no_new_thresholds_and_keeps_a_files_trigger(tmp_
     assert last["applied"] == "paraphrase" and trigger in last["prompt_used"]
 
 
-def test_a_sweep_can_add_it_to_stored_runs(tmp_path):
+def test_a_sweep_can_add_it_to_stored_runs(tmp_path, no_figures):
     usual = "evaluate --model testbed-flow --images 1 --limit 2 --false-alarms 0.01 --out"
     run(*usual.split(), tmp_path, "--methods", "ss")
     run(*usual.split(), tmp_path, "--methods", "auto")

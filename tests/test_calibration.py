@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from diffusers.callbacks import SDCFGCutoffCallback
+from families import family
 from test_stock_features import add_lora
 from tiny import PROMPT, counted_rows, guard, rng
 
@@ -84,6 +85,14 @@ def test_a_model_is_calibrated_once(pipe):
     assert rows_taken(**callback)[0] == rows_taken(**callback)[0] == rows
 
 
+def test_another_controlnet_is_calibrated_anew():
+    pipe, arguments = family("sd-controlnet")
+    first = prss.calibrate(pipe, PROMPTS[:1], 0.5, **arguments)
+    for weight in pipe.controlnet.parameters():
+        weight.data += 0.1
+    assert prss.calibrate(pipe, PROMPTS[:1], 0.5, **arguments).flag != first.flag
+
+
 def test_the_time_is_stated_by_the_second_step(pipe, capsys, monkeypatch):
     clock, said = [0.0], []
     monkeypatch.setattr("prss.io.progress.time", SimpleNamespace(monotonic=lambda: clock[0]))
@@ -108,6 +117,9 @@ def test_thresholds_know_their_dtype_and_a_file_can_hold_several(pipe, calibrate
     both = prss.Thresholds.load(tmp_path / "both.json")
     assert [x.conditions.dtype for x in both.entries()] == ["float32", "bfloat16"]
     assert guard(pipe, both)(PROMPT, **SHORT).reports[0].flag == own.flag != calibrated.flag
+    longer = prss.calibrate(pipe, PROMPTS[:4], 0.2, **SHORT | {"num_inference_steps": 4})
+    chosen = calibrated.merge(longer).select("magnitude", own.conditions, with_profile=True)
+    assert chosen.flag == longer.flag
 
 
 def test_a_file_holds_everything(calibrated, tmp_path):

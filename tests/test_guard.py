@@ -215,7 +215,7 @@ def test_a_model_without_thresholds_gets_the_command(pipe):
 def test_sd1_at_512_px_uses_published_figures_with_a_notice(pipe):
     pipe.unet.register_to_config(cross_attention_dim=768)
     pipe.vae_scale_factor = 32
-    with pytest.warns(prss.UncalibratedWarning, match="SD 1.4.*unmeasured.*prss calibrate"):
+    with pytest.warns(prss.UncalibratedWarning, match="SD 1.4.*four seeds.*prss calibrate"):
         guarded = prss.Guard(pipe, paraphraser=lambda p: [OTHER], on_unresolved="ignore")
     report = guarded(PROMPT, generator=rng(), **SHORT).reports[0]
     assert (report.flag, report.method) == (1.84, "prss")

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ import prss
 from prss import testbed as zoo
 from prss.io.sources import source_digest
 from prss.methods import METHODS
-from prss.workflows.evaluation import comparisons, report, tables
+from prss.workflows.evaluation import comparisons, fetching, report, tables
 from prss.workflows.evaluation.figures import Plotter
 from prss.workflows.evaluation.presets import preset_for
 from prss.workflows.origins import digest_of
@@ -36,11 +37,6 @@ def plans(case):
 
 register_method("{name}", Method(plans))
 """
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr(report, "_figures", lambda *_: [])
 
 
 def sweep(out, *options):
@@ -108,6 +104,12 @@ def test_an_edited_plugin_is_redone_alone_and_an_absent_one_is_kept(tmp_path, no
         ("k=1", "k=2"),
         ("return 7", "return 8"),
         ("[1.0]", "[2.0]"),
+        ("Ramp(1, 9)", "Ramp(5, 9)"),
+        ("seed=1", "seed=2"),
+        ("range(3)", "range(4)"),
+        ("s=4", "s=5"),
+        ("Slim(6)", "Slim(7)"),
+        ("return 9", "return 10"),
     ],
 )
 def test_a_source_changes_with_whatever_it_uses(edit):
@@ -115,7 +117,11 @@ def test_a_source_changes_with_whatever_it_uses(edit):
         "import torch\nSHARE = {'a': 0.5}\nTABLE = torch.tensor([1.0])\n"
         "class Own:\n    def get(self): return 7\n"
         "def helper(x, k=1): return [x * 2 for _ in range(k)]\n"
-        "def plans(case): return helper(SHARE['a']), Own().get(), TABLE, torch.sin\n"
+        "import functools, types\nfrom prss.extend import Plan, Ramp\n"
+        "class Slim:\n    __slots__ = ('n',)\n    def __init__(self, n): self.n = n\n"
+        "    @functools.cached_property\n    def late(self): return 9\n"
+        "MORE = Ramp(1, 9), Plan('x', seed=1), range(3), types.SimpleNamespace(s=4), Slim(6)\n"
+        "def plans(case): return helper(SHARE['a']), Own().get(), TABLE, torch.sin, MORE\n"
     )
 
     def digest(source):
@@ -125,6 +131,29 @@ def test_a_source_changes_with_whatever_it_uses(edit):
     assert (
         digest(text) == digest(f"# moved down\n\n{text}unused = 3") != digest(text.replace(*edit))
     )
+
+
+def test_a_source_changes_with_a_helper_that_it_imports_late(monkeypatch):
+    def digest(seed):
+        monkeypatch.setitem(sys.modules, "late", helper := types.ModuleType("late"))
+        helper.__file__, helper.SEED = "late.py", seed
+        exec("def plans(case):\n from late import SEED", names := {"__name__": "plugin"})
+        return source_digest(names["plans"])
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_version_1s_rows_are_redone_only_for_the_method_that_was_corrected(tmp_path, no_figures):
+    options = tmp_path / "run", "--methods", "initial-noise,random-tokens"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("prss.remedies.initial_noise.MAX_UPDATES", 1)
+        sweep(*options)
+        for path in tmp_path.glob("run/generating/*.json"):
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"sources": {}}))
+        assert sweep(*options)[1] > 0
+    sources = pd.read_parquet(tmp_path / "run/results.parquet").attrs["sources"]
+    redone = json.loads(path.read_text())["sources"]
+    assert [key.split()[0] for key in redone] == ["initial-noise"] and sources
 
 
 def test_our_methods_have_the_same_sources_in_another_process(monkeypatch):
@@ -234,6 +263,7 @@ def published(tmp_path, monkeypatch):
         hashed = hashlib.sha256((site / "memorized.csv").read_bytes()).hexdigest()
         (preset := tmp_path / "preset.toml").write_text(
             f'extends = "sd14-quick"\nwidth = 32\nheight = 32\nsteps = 3\nlimit = 1\nflags = [1]\n'
+            "seed = 7\n"
             f'descriptor_weights = "{address}/sscd.torchscript.pt"\n'
             f'paraphrases = "{zoo.DATA / "paraphrases.jsonl"}"\n'
             f'fetch.dataset = {{ url = "{address}/memorized.csv", sha256 = "{hashed}" }}\n'
@@ -251,6 +281,7 @@ def test_the_preset_goes_from_nothing_to_the_papers_figure(published, tmp_path, 
     rows = pd.read_parquet(out / "results.parquet")
     assert list(rows.prompt.unique()) == [PLANTS[2].prompt, PLANTS[17].prompt, ORDINARY[0]]
     assert set(rows.method) == {"none", "pe", "prss"} and rows.similarity.notna().all()
+    assert rows.attrs["seed"] == 7
 
     # A link that has come back changes nothing, and nor does moving the run.
     shutil.copy(site / "2.png", site / "gone.png")
@@ -290,6 +321,21 @@ def test_a_changed_list_and_an_unreachable_one_are_named(published):
     assert "hash differs" in refusal(*command)
     (site / "memorized.csv").unlink()
     assert "Can't fetch" in refusal(*command)
+
+
+def test_a_fetch_counts_its_own_links_and_keeps_to_its_lists(published, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "AT_ONCE", 1)
+    sources = preset_for(str(tmp_path / "preset.toml"), None)["fetch"]
+    counts = [fetching.fetch(sources, tmp_path / "data", limit).links for limit in (1, 9, 1)]
+    assert [x["tried"] for x in counts] == [5, 6, 5]
+    with pytest.raises(prss.InputError, match="fetched from other lists"):
+        fetching.fetch(sources | {"dataset": sources["ordinary"]}, tmp_path / "data", 1)
+
+
+def test_a_sweep_warns_of_another_dtypes_thresholds(tmp_path, no_figures):
+    small = {"methods": "ss", "signals": "magnitude", "false_alarms": 0.01, "limit": 1, "images": 1}
+    with pytest.warns(prss.UncalibratedWarning, match="made in float32"):
+        prss.evaluate("testbed-flow", out=tmp_path, dtype="bf16", **small)
 
 
 def test_the_presets_name_what_the_paper_used(tmp_path):

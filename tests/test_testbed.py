@@ -151,6 +151,8 @@ def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
         **STEPS,
     )
     assert set(CAPTIONS[:4]) <= set(thresholds.outliers)
+    glances = [x.pictures.glance.scores for x in (thresholds, prss.testbed.load_thresholds())]
+    assert len(glances[0]) <= 60 and max(glances[0]) < 2 * max(glances[1])
     reports = watch(testbed, thresholds)(CAPTIONS[4:8], generator=rng(), **STEPS).reports
     assert all(report.flagged for report in reports)
 

@@ -39,7 +39,7 @@ class ModelOptions:
     steps: Annotated[
         int | None, _model("Default: as calibrated, or the model's own.", min=1, max=MAX_STEPS)
     ] = None
-    seed: Annotated[int, _model("Decides every noise.", min=0, max=2**53)] = 0
+    seed: Annotated[int | None, _model("Decides every noise. Default: 0.", min=0, max=2**53)] = None
     guidance: Annotated[
         float | None,
         typer.Option(
@@ -88,7 +88,7 @@ class ModelOptions:
 
     def values(self) -> dict[str, Any]:
         """As the library's functions take them."""
-        values = dict(vars(self))
+        values = {k: v for k, v in vars(self).items() if (k, v) != ("seed", None)}
         arguments = dict(map(_named_value, values.pop("argument") or ()))
         quiet_libraries()
         return values | {"pipeline_arguments": arguments}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from numbers import Real
 from typing import Self
 
@@ -156,16 +157,14 @@ class Limits:
         A profile also holds for other steps and samplers, and pictures for any run of the model.
         """
         entries = self.for_signal(signal, with_profile=with_profile, with_pictures=with_pictures)
-        entries.sort(key=lambda entry: not entry.rounds_like(now))
-        misfits = []
-        for reach in range(1 + with_profile + with_pictures):
-            misfits = [entry._misfits(now, reach) for entry in entries]
-            if [] in misfits:
-                entry = entries[misfits.index([])]
+        reaches = range(1 + with_profile + with_pictures)
+        choices = sorted(product(reaches, entries), key=lambda x: not x[1].rounds_like(now))
+        for reach, entry in choices:
+            if not entry._misfits(now, reach):
                 if reach:
                     return replace(entry, profile=entry.ordinary.starting_at(now.first_timestep))
                 return entry
-        closest = min(misfits, key=len)
+        closest = min((entry._misfits(now, reaches[-1]) for entry in entries), key=len)
         raise ThresholdsError(
             f"These thresholds were made for {'; and for '.join(closest)}. "
             "Magnitudes don't carry over: use the calibrated settings, or calibrate for these."

@@ -1,12 +1,15 @@
 """A digest of what some code does, so that results can be told from an edited version's."""
 
+import dis
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import fields, is_dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from .files import content_digest, digest
@@ -21,6 +24,15 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _codes(constant)
+
+
+def _imported(code: CodeType, names: dict[str, Any]) -> Iterator[ModuleType]:
+    """The modules that it imports as it runs."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, taken, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):
+                yield __import__(step.argval, names, None, taken.argval, level.argval)
 
 
 class _Reader:
@@ -63,15 +75,28 @@ class _Reader:
             return value.__name__ if self._is_library(value.__name__) else self.read(public)
         if isinstance(value, property):
             return self.read(value.fget)
+        if isinstance(value, cached_property):
+            return self.read(value.func)
         if isinstance(value, FunctionType | type):
             return self._definition(value)
         if hasattr(value, "__array__"):
             return content_digest(value)
         if hasattr(value, "state_dict"):
             return self.read([type(value), value.state_dict()])
-        own = {} if self._is_library(type(value).__module__) else getattr(value, "__dict__", {})
-        wrapped = getattr(value, "__wrapped__", None)
-        return self.read([type(value), own, wrapped, getattr(value, "pattern", None)])
+        return self.read([type(value), self._state(value), getattr(value, "__wrapped__", None)])
+
+    def _state(self, value: Any) -> Any:
+        if not self._is_library(type(value).__module__):
+            slots = [
+                name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())
+            ]
+            return getattr(value, "__dict__", {}) | {x: getattr(value, x, None) for x in slots}
+        if is_dataclass(value):
+            return [getattr(value, each.name, None) for each in fields(value)]
+        if isinstance(value, SimpleNamespace):
+            return vars(value)
+        # A library's object may hold caches and locks, so it is taken as it describes itself.
+        return [re.sub(" at 0x[0-9a-fA-F]+", "", repr(value)), getattr(value, "pattern", None)]
 
     def _definition(self, value: FunctionType | type) -> Any:
         if self._is_library(value.__module__):
@@ -91,6 +116,7 @@ class _Reader:
             with suppress(ValueError):
                 cells.append(cell.cell_contents)
         used = [value.__globals__[name] for name in names]
+        used += [module for code in codes for module in _imported(code, value.__globals__)]
         return self.read([instructions, cells, used, value.__defaults__, value.__kwdefaults__])
 
 

@@ -23,7 +23,7 @@ from ..core.thresholds import RAMP_RATIO
 from ..detectors import sketch, snap_back
 from ..detectors.restoration import Picture
 from ..guard import check_fit
-from ..hosts.diffusers.identity import lora_samples
+from ..hosts.diffusers.identity import part_samples
 from ..io.files import content_digest, digest, read_document, write_document
 from ..io.pretrained import cache_folder
 from ..io.progress import Forecast, batched, track
@@ -110,7 +110,7 @@ def calibrate(
             source_digest([snap_back, sketch]),
             *(digest_of(signal_named(x)) for x in signals),
         ]
-        keys = [[*keys[0], lora_samples(model.pipe), model.place.type, sources]]
+        keys = [[*keys[0], part_samples(model.pipe), model.place.type, sources]]
         folder: Path | None = cache_folder("calibrations")
     else:
         folder = Path(checkpoint) if checkpoint else None
@@ -354,6 +354,13 @@ def _snapping(
             np.maximum(scores, sketched.score(sketches)),
         )
     kept = np.delete(scores, _outliers(scores, len(runs) - needed))
-    glance = fit_snapping(glances := np.array([run.glance for run in runs]), False)
-    glance = replace(glance, scores=tuple(sorted(glance.score(glances).tolist())))
+    glance = _glance(np.array([run.glance for run in runs]), _outliers(scores, len(runs)))
     return replace(snapping, scores=tuple(sorted(kept.tolist())), glance=glance)
+
+
+def _glance(glances: Array, suspects: list[int]) -> Snapping:
+    """Copies among its scores would raise the gate, and others would then get no closer look."""
+    glance = fit_snapping(glances, False)
+    scores = glance.score(glances)
+    kept = np.delete(scores, suspects + _outliers(scores, len(scores)))
+    return replace(glance, scores=tuple(sorted(kept.tolist())))

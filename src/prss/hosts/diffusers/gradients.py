@@ -29,12 +29,16 @@ def kept_off_device(model: nn.Module) -> Iterator[None]:
         return tensor.device, alias if _storage(alias) in staying else alias.cpu()
 
     # The weights' own gradients would need still more activations.
-    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+
+    def set_trainable(value: bool) -> None:
+        # By name, since sequential offloading replaces the parameters.
+        for name in trainable:
+            model.get_parameter(name).requires_grad_(value)
+
     try:
-        for weight in trainable:
-            weight.requires_grad_(False)
+        set_trainable(False)
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[1].to(kept[0])):
             yield
     finally:
-        for weight in trainable:
-            weight.requires_grad_(True)
+        set_trainable(True)

@@ -83,6 +83,19 @@ def lora_samples(pipe: Any) -> list[dict[str, list[float]]]:
     return [_samples(x, True) for x in vars(pipe).values() if isinstance(x, nn.Module)]
 
 
+def part_samples(pipe: Any) -> dict[str, Any]:
+    """Of all that a fingerprint leaves out too: ControlNets, LoRAs, an IP-Adapter's scales."""
+    return {
+        name: [
+            _samples(part),
+            _samples(part, of_loras=True),
+            [str(layer.scale) for layer in part.modules() if hasattr(layer, "to_k_ip")],
+        ]
+        for name, part in vars(pipe).items()
+        if isinstance(part, nn.Module)
+    }
+
+
 def _lora_layers(pipe: Any) -> Iterator[tuple[str, Any]]:
     for part, component in vars(pipe).items():
         if isinstance(component, nn.Module):

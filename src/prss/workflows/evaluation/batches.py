@@ -27,6 +27,9 @@ from .memory import PLAIN, RememberingHost
 from .metrics import ClipScore, masked_distance
 from .points import BASELINE, Point
 
+# Version 1 gave it 50 updates, where its authors' code takes 1,000.
+CORRECTED_SINCE_1 = {"initial-noise"}
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -86,7 +89,7 @@ class Evaluator:
         """Version 1 recorded no sources. Its rows are trusted for our own methods only."""
         if point.key in sources:
             return bool(sources[point.key] == self._sources[point.key])
-        return not _is_plugged(point)
+        return not _is_plugged(point) and point.method not in CORRECTED_SINCE_1
 
     def extend(self, samples: list[Sample], stored: Content | None) -> Content | None:
         images = _by_image(stored) if stored else [{"rows": {}} for _ in samples]

@@ -17,7 +17,7 @@ from ...copies.descriptors import Descriptor
 from ...copies.references import References
 from ...core.errors import InputError
 from ...core.randomness import seed_for
-from ...guard import check_fit
+from ...guard import check_fit, warn_of_dtype
 from ...io.datasets import Item, read_dataset
 from ...io.drawing import THUMBNAIL
 from ...io.files import digest, portable, read_document, relative, sampled_digest, write_document
@@ -188,7 +188,9 @@ class Experiment:
         )
         for point in points:
             check_fit(self.model.host, point.method, point.signal)
-            point.thresholds(self.thresholds, self.model.conditions)
+        now = self.model.conditions
+        chosen = [point.thresholds(self.thresholds, now) for point in points]
+        warn_of_dtype(next((x for x in chosen if not x.rounds_like(now)), None), now)
         self.clip.parts  # noqa: B018
         readable = set(references.paths)
         described = [

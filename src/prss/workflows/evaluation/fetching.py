@@ -106,9 +106,17 @@ def _address(row: PromptRow) -> str:
 
 def fetch(sources: dict[str, Any], folder: Path, limit: int | None) -> Fetched:
     """Up to `limit` live prompts of each kind. A link is tried once, so resuming adds none."""
+    record = folder / "links.json"
+    stored = read_document(record, "links", FORMAT_VERSION) if record.exists() else {}
+    if stored.get("sources", sources) != sources:
+        raise InputError(
+            f"{folder} was fetched from other lists, which {record.name} names. Restore the "
+            "preset's `fetch`, or give another --out."
+        )
     rows = list(read_prompt_rows(_saved_list(sources["dataset"], folder / "memorized")))
-    ordinary, record = _saved_list(sources["ordinary"], folder / "ordinary"), folder / "links.json"
-    links = read_document(record, "links", FORMAT_VERSION)["links"] if record.exists() else {}
+    ordinary, links = _saved_list(sources["ordinary"], folder / "ordinary"), stored.get("links", {})
+    # The record may hold more, from a command with a higher limit.
+    tried = []
     alive: dict[tuple[str, str], list[Path]] = defaultdict(list)
     counts: Counter[str] = Counter()
 
@@ -130,19 +138,21 @@ def fetch(sources: dict[str, Any], folder: Path, limit: int | None) -> Fetched:
                     # If this fails too, the fault is the network's and not the links'.
                     _list_at(sources["dataset"])
                 links |= dict(zip(map(str, new), outcomes, strict=True))
-                write_document(record, "links", FORMAT_VERSION, {"links": links}, indent=1)
+                content = {"sources": sources, "links": links}
+                write_document(record, "links", FORMAT_VERSION, content, indent=1)
+            tried += [links[str(number)] for number, _, _ in batch]
             for number, row, kind in batch:
                 is_new = (row.prompt, kind) not in alive
                 if (name := links[str(number)].get("file")) and counts[kind] != limit:
                     alive[row.prompt, kind].append(folder / "images" / name)
                     counts[kind] += is_new
-    dead = sum("dead" in each for each in links.values())
+    dead = sum("dead" in each for each in tried)
     if not alive:
         raise InputError(f"All {dead} links are dead. {record} says why; delete it to try again.")
     if dead:
         logger.warning(
             "%d of %d links are dead, and their prompts are left out. %s says why.",
-            *(dead, len(links), record),
+            *(dead, len(tried), record),
         )
     items = [Item(prompt, kind, tuple(paths)) for (prompt, kind), paths in alive.items()]
-    return Fetched(items, ordinary, {"tried": len(links), "dead": dead})
+    return Fetched(items, ordinary, {"tried": len(tried), "dead": dead})
