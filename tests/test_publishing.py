@@ -344,8 +344,21 @@ def test_the_presets_name_what_the_paper_used(tmp_path):
     assert quick["fetch"] == whole["fetch"]
     said = run("evaluate", "--preset", "sd14-quick", "--out", tmp_path, "--dry-run").stderr
     assert "up to 280 images: 9 minutes" in said
-    (typo := tmp_path / "own.toml").write_text("imgaes = 3")
-    assert "'imgaes'" in refusal("evaluate", "--preset", typo, "--out", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("imgaes = 3", "unknown key 'imgaes'"),
+        ('images = "3"', "images is '3'"),
+        ("steps = 2.5", "steps is 2.5"),
+        ('methods = "pe"', "methods is 'pe'"),
+        ('fetch.dataset.url = "http://localhost/a.csv"', "should be like .*'ordinary'"),
+    ],
+)
+def test_a_presets_mistake_is_named(tmp_path, line, cause):
+    (own := tmp_path / "own.toml").write_text(line)
+    assert re.search(cause, refusal("evaluate", "--preset", own, "--out", tmp_path / "run"))
 
 
 def test_a_stored_run_holds_no_absolute_path(tmp_path, no_figures):

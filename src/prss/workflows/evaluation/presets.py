@@ -14,7 +14,11 @@ from .points import BASELINE, Point
 
 # How many the papers' lists hold, and what a 512 px picture and a result take on disk.
 PROMPTS, PICTURE_MB, ROW_MB = 500, 0.4, 0.007
-OTHER_KEYS = {"copy_threshold", "descriptor_weights", "llm", "paraphrases", "thresholds", "seed"}
+# The keys that no shipped preset has, each with a value of its kind.
+OTHER_KEYS = {"copy_threshold": 0.5, "seed": 0} | dict.fromkeys(
+    ("descriptor_weights", "llm", "paraphrases", "thresholds"), "a name"
+)
+FRACTIONAL = ("flags", "guidance", "copy_threshold", "models_gb", "seconds_per_image")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -22,6 +26,28 @@ def _read(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"Can't read the preset {path}: {first_line(error)}") from error
+
+
+def _is_like(value: Any, example: Any, fractional: bool) -> bool:
+    if isinstance(example, dict):
+        return isinstance(value, dict) and all(
+            _is_like(value.get(k, "" if k == "sha256" else None), v, True)
+            for k, v in example.items()
+        )
+    if isinstance(example, list):
+        return isinstance(value, list) and all(_is_like(x, example[0], fractional) for x in value)
+    if type(example) in (int, float):
+        return type(value) in ((int, float) if fractional else (int,)) and value >= 0
+    return type(value) is type(example)
+
+
+def _check(name: str, own: dict[str, Any], examples: dict[str, Any]) -> None:
+    for key, value in own.items():
+        if key not in examples:
+            known = ", ".join(sorted(examples))
+            raise InputError(f"{name} has the unknown key {key!r}. Known: {known}.")
+        if not _is_like(value, examples[key], key in FRACTIONAL):
+            raise InputError(f"In {name}, {key} is {value!r}. It should be like {examples[key]!r}.")
 
 
 def preset_for(name: str | None, model: Any) -> dict[str, Any]:
@@ -38,12 +64,8 @@ def preset_for(name: str | None, model: Any) -> dict[str, Any]:
         return whole(presets[wanted])
 
     if name and name.lower().endswith(".toml"):
-        own = _read(Path(name))
-        known = {key for each in presets.values() for key in each} | OTHER_KEYS
-        for key in own.keys() - known:
-            raise InputError(
-                f"{name} has the unknown key {key!r}. Known: {', '.join(sorted(known))}."
-            )
+        examples = {key: value for each in presets.values() for key, value in each.items()}
+        _check(name, own := _read(Path(name)), examples | OTHER_KEYS)
         return whole(own)
     stated = model if isinstance(model, str) else getattr(model, "name_or_path", None)
     return named(name or (str(stated) if stated in bundles() else "default"))
