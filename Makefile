@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-lowest lint testbed
+.PHONY: demo test test-all test-lowest lint testbed
 
 demo: $(READY)
 	$(BIN)/prss demo
 
 # The test models are too small to keep two threads busy.
 test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-all: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The same tests, on the lowest versions that pyproject.toml allows.

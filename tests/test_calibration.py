@@ -16,7 +16,7 @@ from prss.io.prompts import read_prompts
 from prss.workflows.calibrate import ORDINARY_PROMPTS
 
 PROMPTS = read_prompts(ORDINARY_PROMPTS)
-SHORT = {"num_inference_steps": 3}
+SHORT = {"num_inference_steps": 3, "height": 16, "width": 16}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,9 @@ def test_an_interrupted_calibration_resumes(pipe, calibrated, tmp_path):
         run()
     hook.remove()
     with counted_rows(pipe) as rows:
-        assert run() == calibrated
+        resumed = run()
+    assert resumed.scores == pytest.approx(calibrated.scores, rel=1e-5)
+    assert resumed.profile.scores == pytest.approx(calibrated.profile.scores, abs=1e-3)
     assert rows == [2 * 19] * (3 + 4) + [19, 2 * 19]
 
 

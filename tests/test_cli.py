@@ -92,6 +92,7 @@ def test_a_server_is_used_only_when_named():
     assert reports()[0]["prompt_used"] == reworded
 
 
+@pytest.mark.slow
 def test_the_suggested_command_calibrates_for_the_same_options(pipe):
     from peft import get_peft_model_state_dict
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 from pathlib import Path
 
 import diffusers
@@ -56,7 +57,10 @@ def picture_of(pipe, arguments, seed, prompt=None):
     return pipe(generator=[rng(seed)], **text, **arguments).images[0]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * bool(re.search("(?<!^sd)-", x))) for x in NAMES],
+)
 def test_calibrate_scan_generate_and_audit(name):
     pipe, arguments, options = saved(name)
     Path("ordinary.txt").write_text("\n".join(ORDINARY))
@@ -115,6 +119,7 @@ def test_an_unconditional_model_is_audited_by_sampling():
     assert "references" in refusal("generate", *options)
 
 
+@pytest.mark.slow
 def test_real_weights_are_kept_from_a_reference_with_no_prompt_and_no_calibration():
     name, steps = "google/ddpm-cifar10-32", 10
     pipe = diffusers.DiffusionPipeline.from_pretrained(name)

@@ -66,7 +66,7 @@ def test_two_identical_scans_at_once_both_finish():
     scans = [subprocess.Popen([BIN / "prss", *SCAN], stderr=subprocess.PIPE) for _ in range(2)]
     errors = [scan.communicate()[1].decode() for scan in scans]
     # One that starts only after the other has finished is told so.
-    assert all(not error or "scan.jsonl exists" in error for error in errors), errors
+    assert all(not error.strip() or "scan.jsonl exists" in error for error in errors), errors
     assert [line["prompt"] for line in json_lines(Path("scan.jsonl"))] == ORDINARY
     assert sorted(map(str, Path().iterdir())) == ["prompts.txt", "scan.jsonl"]
 

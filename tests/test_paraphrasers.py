@@ -99,6 +99,7 @@ def test_a_lasting_fault_is_one_error(bad, cause):
     assert len(log) <= 2
 
 
+@pytest.mark.slow
 def test_a_real_transformers_server():
     sampling = {"generation_config": json.dumps({"do_sample": True, "max_new_tokens": 80})}
     command = "transformers", "serve", SMALL_LLM, "--host", "127.0.0.1", "--dtype", "float32"

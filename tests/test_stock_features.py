@@ -183,6 +183,7 @@ def test_offloading(pipe, offload, signal):
     assert hasattr(unet, "_hf_hook")
 
 
+@pytest.mark.slow
 def test_compiled_denoiser(pipe):
     expected = flagged(pipe, "masked")
     pipe.unet = torch.compile(pipe.unet, backend="eager", fullgraph=True)
@@ -192,10 +193,12 @@ def test_compiled_denoiser(pipe):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision(pipe, dtype):
-    expected = flagged(pipe)
+    # Some releases of torch draw other noise in another dtype.
+    noise = torch.randn(pipe(PROMPT, **SHORT).images.shape, generator=rng())
+    expected = flagged(pipe, latents=noise)
     pipe.to(dtype=dtype)
     assert_stock_when_unflagged(pipe)
-    assert relative_error(flagged(pipe).float(), expected) < 0.1
+    assert relative_error(flagged(pipe, latents=noise.to(dtype)).float(), expected) < 0.1
     engineered = guard(pipe, method="pr")(PROMPT, generator=rng(), **SHORT)
     assert engineered.images.isfinite().all()
     assert engineered.reports[0].trace[0].magnitude < engineered.reports[0].magnitude

@@ -113,6 +113,7 @@ def test_groups_are_whole_and_no_chain_joins_them():
     assert [sorted(group) for group in groups] == [list(range(100)), [102, 103, 104]]
 
 
+@pytest.mark.slow
 def test_the_demo_audits_the_shipped_lora_by_the_command_that_it_prints():
     shown = run("demo", "--audit", "--steps", 3).output
     audit = json.loads(Path("prss-output/lora/audit/audit.json").read_text())
