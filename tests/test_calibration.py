@@ -16,7 +16,7 @@ from prss.io.prompts import read_prompts
 from prss.workflows.calibrate import ORDINARY_PROMPTS
 
 PROMPTS = read_prompts(ORDINARY_PROMPTS)
-SHORT = {"num_inference_steps": 3, "height": 16, "width": 16}
+SHORT = {"num_inference_steps": 3}
 
 
 @pytest.fixture(scope="module")

@@ -157,6 +157,11 @@ def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
     assert all(report.flagged for report in reports)
 
 
+def test_copies_that_cannot_be_spared_from_a_calibration_draw_a_warning(testbed, caplog):
+    prss.calibrate(testbed, CAPTIONS[:2] + ORDINARY[:17], 0.05, num_inference_steps=8)
+    assert "too few prompts to leave out all that look memorized" in caplog.text
+
+
 def test_a_paraphrase_that_lost_the_meaning_is_passed_over(testbed):
     lost, faithful = "a blue boot", "a photo of a yellow dress"
     for rewordings, used in [([lost, faithful], faithful), ([lost], CAPTIONS[0])]:

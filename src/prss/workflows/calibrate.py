@@ -1,25 +1,18 @@
 """Sets thresholds from ordinary prompts, for a chosen false-alarm rate."""
 
-import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..copies.references import References
 from ..core.conditions import Conditions
-from ..core.equations import conformal_limit, fewest_scores
-from ..core.errors import InputError, ThresholdsError
-from ..core.frame import Guidance
-from ..core.profile import Array, Profile, fit_profile, rehearsal_steps, robust_spread
+from ..core.equations import conformal_limit
+from ..core.errors import InputError
 from ..core.randomness import first_seed, seed_for
-from ..core.snapping import Snapping, fit_snapping
-from ..core.thresholds import RAMP_RATIO
 from ..detectors import sketch, snap_back
 from ..detectors.restoration import Picture
 from ..guard import check_fit
@@ -31,6 +24,7 @@ from ..io.prompts import check_prompt, read_prompts
 from ..io.sources import source_digest
 from ..io.thresholds import Thresholds, stored_form
 from ..methods import signal_named
+from .fitting import Measurement, fit_thresholds
 from .guarding import DescriptorOptions
 from .model import Model
 from .origins import digest_of
@@ -38,25 +32,6 @@ from .survey import survey, wants_masks
 
 ORDINARY_PROMPTS = Path(__file__).with_name("ordinary_prompts.txt")
 CHECKPOINT_VERSION = 1
-# The ramp starts where ordinary magnitudes give out.
-RAMP_QUANTILE = 0.95
-OUTLIER_DEVIATIONS = 5.0
-
-logger = logging.getLogger("prss")
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """One unguarded run. The last three say how it snaps back, where that could be had."""
-
-    prompt: str
-    scores: dict[str, float]
-    timesteps: list[float]
-    magnitudes: list[float]
-    is_copy: bool
-    picture: list[float] | None = None
-    glance: list[float] | None = None
-    sketch: list[float] | None = None
 
 
 def check_sample(prompts: Sequence[str], false_alarms: float) -> None:
@@ -272,95 +247,3 @@ def calibrate_to_file(
     (earlier.merge(thresholds) if earlier else thresholds).save(out)
     shutil.rmtree(checkpoint, ignore_errors=True)
     return thresholds, len(texts)
-
-
-def fit_thresholds(
-    runs: list[Measurement],
-    conditions: Conditions,
-    guidance: Guidance,
-    false_alarms: float,
-    guided: bool = True,
-) -> Thresholds:
-    ordinary = [run for run in runs if not run.is_copy]
-    if len(ordinary) < (needed := fewest_scores(false_alarms)):
-        raise ThresholdsError(
-            f"{len(runs) - len(ordinary)} of the {len(runs)} prompts copied a reference image, "
-            f"and a false-alarm rate of {false_alarms:g} needs {needed} that don't. Give more."
-        )
-    profile, suspects = _robust_profile(ordinary, guidance, spare=len(ordinary) - needed)
-    outliers = tuple(run.prompt for run in runs if run.is_copy) + tuple(suspects)
-    if outliers:
-        logger.warning(
-            "%d of %d calibration prompts look memorized, and were left out of the profile. "
-            "The thresholds list them as outliers.",
-            len(outliers),
-            len(runs),
-        )
-    start = float(np.quantile([run.magnitudes for run in ordinary], RAMP_QUANTILE))
-    entries = []
-    for signal in ordinary[0].scores:
-        scores = tuple(sorted(run.scores[signal] for run in ordinary))
-        flag = conformal_limit(scores, false_alarms)
-        entry = Thresholds(
-            flag, start, RAMP_RATIO * start, signal, false_alarms, conditions, scores
-        )
-        if signal == "magnitude":
-            pictures = _snapping(ordinary, profile, guided, needed)
-            entry = replace(entry, profile=profile, pictures=pictures)
-        entries.append(replace(entry, outliers=outliers))
-    return replace(entries[0], others=tuple(entries[1:]))
-
-
-def _robust_profile(
-    runs: list[Measurement], guidance: Guidance, spare: int
-) -> tuple[Profile, list[str]]:
-    """The profile and its outliers' prompts. A few copies would otherwise set the limit."""
-    timesteps, magnitudes = runs[0].timesteps, np.array([run.magnitudes for run in runs])
-    profile = fit_profile(timesteps, magnitudes, guidance)
-    evidence = profile.evidence(timesteps, magnitudes)
-    whole, opening = evidence[:, -1], evidence[:, rehearsal_steps(len(timesteps)) - 1]
-    suspects = _outliers(whole, spare)
-    profile = replace(
-        profile,
-        scores=tuple(sorted(np.delete(whole, suspects).tolist())),
-        rehearsal_scores=tuple(sorted(np.delete(opening, suspects).tolist())),
-    )
-    return profile, [runs[index].prompt for index in suspects]
-
-
-def _outliers(scores: Array, spare: int) -> list[int]:
-    fence = np.median(scores) + OUTLIER_DEVIATIONS * robust_spread(scores)
-    return [index for index in np.argsort(-scores)[:spare] if scores[index] > fence]
-
-
-def _snapping(
-    runs: list[Measurement], profile: Profile, guided: bool, needed: int
-) -> Snapping | None:
-    if len(runs := [run for run in runs if run.picture]) < needed:
-        logger.warning(
-            "No finished pictures were judged, since the scheduler's noise is of an unknown kind "
-            "or the checkpoint is an older release's. These thresholds serve `watch`, not `auto`."
-        )
-        return None
-    snapping = fit_snapping(measures := np.array([run.picture for run in runs]), guided)
-    scores = snapping.score(measures)
-    if guided:
-        evidence = profile.evidence(runs[0].timesteps, [run.magnitudes for run in runs])
-        scores = np.maximum(scores, evidence[:, -1])
-    if runs[0].sketch:
-        sketched = fit_snapping(sketches := np.array([run.sketch for run in runs]), False)
-        snapping, scores = (
-            replace(snapping, sketch=sketched),
-            np.maximum(scores, sketched.score(sketches)),
-        )
-    kept = np.delete(scores, _outliers(scores, len(runs) - needed))
-    glance = _glance(np.array([run.glance for run in runs]), _outliers(scores, len(runs)))
-    return replace(snapping, scores=tuple(sorted(kept.tolist())), glance=glance)
-
-
-def _glance(glances: Array, suspects: list[int]) -> Snapping:
-    """Copies among its scores would raise the gate, and others would then get no closer look."""
-    glance = fit_snapping(glances, False)
-    scores = glance.score(glances)
-    kept = np.delete(scores, suspects + _outliers(scores, len(scores)))
-    return replace(glance, scores=tuple(sorted(kept.tolist())))
