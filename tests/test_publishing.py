@@ -214,6 +214,12 @@ def test_a_name_stays_text_in_latex():
     assert r"100\%" in text and "$-$1 to 2" in text
 
 
+def test_a_long_latex_table_is_split_and_loses_no_row():
+    text = tables.latex(tables.Table("t", ["a"], [[(f"r{n}", "")] for n in range(70)], 1), "")
+    assert text.count(r"\begin{table}") == 3
+    assert re.findall(r"^r(\d+)", text, re.M) == [str(n) for n in range(70)]
+
+
 def test_each_curve_has_its_own_look_whatever_is_loaded():
     names = [x for x in METHODS if x != "none"] + ["mine", "_yours"]
     curves = [(name, signal, "") for name in names for signal in ("magnitude", "masked")]

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
+from ...io.progress import batched
 from .points import BASELINE, curve_name
 
 # Column: its heading and format.
@@ -34,6 +35,7 @@ _DETECTION = {
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+PAGE_ROWS = 30
 MISSING = "n/a"
 
 
@@ -111,7 +113,10 @@ def _escaped(text: str) -> str:
 
 
 def latex(table: Table, source: str) -> str:
-    """It needs the packages booktabs and graphicx."""
+    """It needs the packages booktabs and graphicx. A float can't break, so a long one is split."""
+    if len(table.rows) > PAGE_ROWS:
+        parts = (replace(table, rows=rows) for rows in batched(table.rows, PAGE_ROWS))
+        return "\n".join(latex(part, source) for part in parts)
 
     def cell(text: str, interval: str) -> str:
         stacked = rf"\shortstack[r]{{{_escaped(text)}\\{{\tiny {_escaped(interval)}}}}}"
