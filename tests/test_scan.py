@@ -1,9 +1,12 @@
+import gc
+
 import pandas as pd
 import pytest
 import torch
 from commands import ORDINARY, PLANTS, json_lines, refusal, run
 from tiny import NEVER, counted_rows, guard, rng
 
+from prss.core.plan import Conditioning
 from prss.core.randomness import seed_for
 from prss.testbed import load_thresholds
 from prss.workflows.model import Model
@@ -15,6 +18,18 @@ PROMPTS = [PLANTS[0].prompt, ORDINARY[0], "=1+1 a red bag"]
 @pytest.fixture(scope="module")
 def model():
     return Model("testbed")
+
+
+@pytest.mark.parametrize("signal", ["magnitude", "anisotropy"])
+def test_a_scan_keeps_nothing_of_earlier_prompts(model, signal):
+    scanner = Scanner(model, None, signal)
+
+    def embeddings_after(prompts):
+        scanner.score(prompts), scanner.explain(prompts)
+        gc.collect()
+        return sum(type(each) is Conditioning for each in gc.get_objects())
+
+    assert embeddings_after(ORDINARY[:2]) == embeddings_after(ORDINARY[2:4])
 
 
 def test_the_first_step_scan_takes_one_row_a_prompt_and_noise(model):

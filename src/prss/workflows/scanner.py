@@ -69,6 +69,7 @@ class Scanner:
         scores = torch.cat([self._signal.score(first, each).reshape(1) for each in encoded])
         first.predictions = {k: v for k, v in first.predictions.items() if k[0] == ""}
         first.memo.clear()
+        first.asked.clear()
         return [finite(score) for score in scores.tolist()]
 
     def _run_scores(self, prompts: Sequence[str], seed: int) -> list[list[float]]:
