@@ -174,6 +174,7 @@ def test_an_llms_paraphrases_are_frozen_and_its_silence_is_not_pr(tmp_path, no_f
     assert rows.attrs["paraphraser"] == {"name": "m", "prompts_without_paraphrase": 3}
 
 
+@pytest.mark.slow
 def test_killed_then_resumed_by_two_processes(inputs, finished, tmp_path):
     command = list(map(str, options(inputs, tmp_path)))
     environment = os.environ | {"OMP_NUM_THREADS": "1"}

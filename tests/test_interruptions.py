@@ -61,6 +61,7 @@ def test_what_a_kill_leaves_of_the_last_image_is_not_doubled(cut_image):
     assert_one_image_and_line_a_prompt()
 
 
+@pytest.mark.slow
 def test_two_identical_scans_at_once_both_finish():
     Path("prompts.txt").write_text("\n".join(ORDINARY))
     scans = [subprocess.Popen([BIN / "prss", *SCAN], stderr=subprocess.PIPE) for _ in range(2)]
@@ -72,6 +73,7 @@ def test_two_identical_scans_at_once_both_finish():
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.slow
 def test_a_scan_killed_as_it_writes_leaves_nothing_once_run_again(when):
     program = f"""
 import os, pathlib, runpy

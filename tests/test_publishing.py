@@ -171,6 +171,7 @@ def test_our_methods_have_the_same_sources_in_another_process(monkeypatch):
 
 
 @pytest.mark.parametrize("arguments", [{}, {"negative_prompt": "blue"}])
+@pytest.mark.slow
 def test_the_cost_is_what_the_guard_takes_alone(testbed, tmp_path, no_figures, arguments):
     methods = "prss,pe,pr,watch,auto,delayed-guidance"
     settings = {"limit": 1, "images": 1, "signals": "magnitude", "false_alarms": 0.05, "steps": 8}
