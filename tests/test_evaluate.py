@@ -14,7 +14,6 @@ from tiny import every_unets_rows, rng
 import prss
 from prss.extend import Method, register_method
 from prss.testbed import load_thresholds
-from prss.workflows.evaluation import report as report_module
 
 AWKWARD = ["<i>The Long Dark</i> a red bag", "$5 & $10 $\\oops blue dress"]
 
@@ -52,11 +51,6 @@ def finished(inputs, tmp_path_factory):
         patch.setenv("PRSS_CACHE", str(tmp_path_factory.mktemp("cache")))
         run(*options(inputs, out := tmp_path_factory.mktemp("run")))
     return out
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr(report_module, "_figures", lambda *_: [])
 
 
 @pytest.fixture

@@ -80,8 +80,9 @@ def _robust_profile(
     profile = fit_profile(timesteps, magnitudes, guidance)
     evidence = profile.evidence(timesteps, magnitudes)
     whole, opening = evidence[:, -1], evidence[:, rehearsal_steps(len(timesteps)) - 1]
-    suspects = _outliers(whole, spare)
-    if stuck := len(_outliers(whole, len(runs))) - len(suspects):
+    outliers = _outliers(whole)
+    suspects = outliers[:spare]
+    if stuck := len(outliers[spare:]):
         logger.warning(
             "There are too few prompts to leave out all that look memorized: %d stayed in. That "
             "raises the limit, so copies may pass. Calibrate with more prompts.",
@@ -95,9 +96,10 @@ def _robust_profile(
     return profile, [runs[index].prompt for index in suspects]
 
 
-def _outliers(scores: Array, spare: int) -> list[int]:
+def _outliers(scores: Array) -> list[int]:
+    """The highest first."""
     fence = np.median(scores) + OUTLIER_DEVIATIONS * robust_spread(scores)
-    return [index for index in np.argsort(-scores)[:spare] if scores[index] > fence]
+    return [index for index in np.argsort(-scores) if scores[index] > fence]
 
 
 def _snapping(
@@ -120,8 +122,9 @@ def _snapping(
             replace(snapping, sketch=sketched),
             np.maximum(scores, sketched.score(sketches)),
         )
-    kept = np.delete(scores, _outliers(scores, len(runs) - needed))
-    glance = _glance(np.array([run.glance for run in runs]), _outliers(scores, len(runs)))
+    outliers = _outliers(scores)
+    kept = np.delete(scores, outliers[: len(runs) - needed])
+    glance = _glance(np.array([run.glance for run in runs]), outliers)
     return replace(snapping, scores=tuple(sorted(kept.tolist())), glance=glance)
 
 
@@ -129,5 +132,5 @@ def _glance(glances: Array, suspects: list[int]) -> Snapping:
     """Copies among its scores would raise the gate, and others would then get no closer look."""
     glance = fit_snapping(glances, False)
     scores = glance.score(glances)
-    kept = np.delete(scores, suspects + _outliers(scores, len(scores)))
+    kept = np.delete(scores, suspects + _outliers(scores))
     return replace(glance, scores=tuple(sorted(kept.tolist())))
