@@ -14,11 +14,11 @@ import psutil
 import torch
 
 from prss import testbed
-from prss.cli.options import quiet_libraries
 from prss.io.datasets import read_dataset
 from prss.io.prompts import read_prompts
 from prss.testbed.recipe.captions import ordinary_prompts
 from prss.workflows.evaluation.experiment import hardware
+from prss.workflows.quiet import quiet_libraries
 
 quiet_libraries()
 

@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 import prss.testbed
 from prss.hosts.diffusers.families import FAMILIES
 from prss.methods import METHODS, SIGNALS
+from prss.workflows.model import Model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -38,6 +39,12 @@ def pipe():
 @pytest.fixture(scope="session")
 def testbed():
     return prss.testbed.load_pipeline()
+
+
+@pytest.fixture(scope="module")
+def model():
+    """The testbed, as the commands have it."""
+    return Model("testbed")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionS
 from peft import LoraConfig, get_peft_model_state_dict
 from released import write_inputs
 from safetensors.torch import load_file, save_file
-from test_serve import post, serving
+from served import post, serving
 from tiny import PROMPT, every_unets_rows, picture, rng
 from transformers import CLIPConfig, CLIPImageProcessorPil
 

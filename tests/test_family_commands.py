@@ -13,7 +13,7 @@ import tiny
 from commands import json_lines, refusal, run
 from families import FAMILIES, PROMPTED, family
 from PIL import Image
-from test_serve import post, serving
+from served import post, serving
 from tiny import OTHER, PROMPT, rng
 
 import prss

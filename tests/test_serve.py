@@ -1,82 +1,18 @@
-import base64
-import io
 import json
 import os
 import signal
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import openai
 import pytest
 import requests
 import torch
-import uvicorn
-from commands import ORDINARY, PLANTS
-from PIL import Image
+from commands import ORDINARY
+from served import PLANT, Stalled, accepted, decoded, post, serving
 from servers import launched, wait_until
 from tiny import rng
-
-import prss
-from prss.serving.app import create_app
-from prss.serving.service import Service
-from prss.testbed import PLANTED, load_paraphraser, load_thresholds
-from prss.workflows.model import Model
-
-PLANT = PLANTS[0].prompt
-
-
-@pytest.fixture(scope="module")
-def model():
-    return Model("testbed")
-
-
-@contextmanager
-def serving(model, paraphraser=None, method=None, queue=8, guard=None, **settings):
-    guard = guard or prss.Guard(
-        model.pipe,
-        load_thresholds(),
-        paraphraser or load_paraphraser(),
-        method,
-        on_unresolved="ignore",
-    )
-    app = create_app(Service(guard, model, **settings), None, queue, "127.0.0.1", [PLANT])
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-def post(address, prompt, query="", **fields):
-    return requests.post(
-        f"{address}/v1/images/generations{query}", json={"prompt": prompt} | fields, timeout=120
-    )
-
-
-def accepted(address):
-    return requests.get(f"{address}/health", timeout=60).json()["queue"]
-
-
-def decoded(content):
-    return Image.open(io.BytesIO(base64.b64decode(content)))
-
-
-class Stalled:
-    """A paraphraser that waits to be released, and then fails."""
-
-    def __init__(self):
-        self.asked, self.released = threading.Event(), threading.Event()
-
-    def __call__(self, prompt):
-        self.asked.set()
-        self.released.wait(120)
-        raise ConnectionError("the LLM is dead")
 
 
 def test_openais_client_a_key_the_log_and_sigterm(model, tmp_path):
@@ -121,7 +57,7 @@ def test_bad_requests_are_refused_in_openais_shape(model):
         ({"prompt": "a", "steps": 151}, 400, "invalid_value"),
         ({"prompt": "a", "size": "4096x4096"}, 400, "invalid_value"),
         ({"prompt": "a", "guidance_scale": -1}, 400, "invalid_value"),
-        ({"prompt": "a", "response_format": "url"}, 400, "invalid_value"),
+        ({"prompt": "a", "response_format": "file"}, 400, "invalid_value"),
         ({"prompt": "a", "size": "64x64"}, 400, "uncalibrated_settings"),
         ({"prompt": "a", "query": "?compare=1"}, 403, "compare_is_off"),
         ({"prompt": "a", "query": "/nowhere"}, 404, "unknown_route"),
@@ -188,24 +124,3 @@ def test_out_of_memory_leaves_it_serving(model):
         with model.pipe.unet.register_forward_hook(exhaust):
             assert post(address, ORDINARY[0]).status_code == 503
         assert post(address, ORDINARY[0], seed=0).status_code == 200
-
-
-def test_the_page(model, browser):
-    page, references = browser.new_page(), prss.References(PLANTED, "backdrop")
-    with serving(model, compare=True, compare_with=references) as address:
-        page.goto(address)
-        page.fill("#seed", "0")
-        page.click("#examples button")
-        page.wait_for_selector("#status:has-text('mitigated')")
-        assert page.locator("#pictures img").count() == 3
-        assert page.locator("#chart circle").count() > 20
-        assert page.locator("#candidates td:text-is('used')").count() == 1
-
-        page.fill("#prompt", "<i>a</i> red dress")
-        page.click("#go")
-        page.wait_for_selector("#explanation:has-text('<i>a</i> red dress')")
-        assert page.locator("i").count() == 0
-
-        page.fill("#prompt", " ")
-        page.click("#go")
-        page.wait_for_selector("#error:has-text('empty')")

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from .core.case import Case
 from .core.conditions import Conditions
 from .core.errors import (
     InputError,
@@ -21,14 +20,15 @@ from .core.errors import (
     UnresolvedWarning,
     UnsupportedError,
 )
-from .core.loop import MAX_ATTEMPTS, treat
+from .core.loop import MAX_ATTEMPTS
 from .core.reports import Result
-from .core.rewording import MAX_CANDIDATES, Paraphraser, paraphrases_of
+from .core.rewording import MAX_CANDIDATES, Paraphraser
 from .hosts.diffusers.adapters import has_fused
 from .hosts.diffusers.host import DiffusersHost
 from .io.thresholds import Thresholds
 from .methods import BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
 from .paraphrasers.local import LocalParaphraser
+from .treatment import Mode, Treatment
 
 if TYPE_CHECKING:
     from .copies.references import References
@@ -105,6 +105,7 @@ class Guard:
 
     It needs `thresholds` or `references`, but for SD 1.x at 512 px, which has published thresholds.
     Left out, `paraphraser` is a local language model, and `method` the strongest that can run.
+    With `mode="observe"` each image is stock, and its report says what would have been done.
     """
 
     pipe: Any
@@ -116,6 +117,7 @@ class Guard:
     references: "References | None" = None
     max_candidates: int = MAX_CANDIDATES
     max_attempts: int = MAX_ATTEMPTS
+    mode: Mode = "enforce"
 
     def __post_init__(self) -> None:
         host = DiffusersHost(self.pipe)
@@ -125,6 +127,8 @@ class Guard:
             raise InputError("references must be a References: use prss.References(folder).")
         if self.on_unresolved not in ("warn", "raise", "ignore"):
             raise InputError(f"on_unresolved is warn, raise or ignore, not {self.on_unresolved!r}.")
+        if self.mode not in ("enforce", "observe"):
+            raise InputError(f"mode is enforce or observe, not {self.mode!r}.")
         if min(self.max_candidates, self.max_attempts) < 1:
             raise InputError("max_candidates and max_attempts must be at least 1.")
         if self.paraphraser is None:
@@ -212,43 +216,38 @@ class Guard:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         host = DiffusersHost(self.pipe)
-        return run_guarded(self, host, host.pipeline.bind(args, kwargs))
+        arguments = host.pipeline.bind(args, kwargs)
+        with host.holding():
+            result = run_guarded(self, host, arguments)
+        if self.on_unresolved != "ignore" and self.mode == "enforce":
+            _announce_unresolved(result, self.on_unresolved == "raise")
+        return result
 
 
 def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any]) -> Result:
-    """Joins a host to the loop."""
+    """Joins a host, which the caller is holding, to the loop."""
     signal, references = signal_named(guard.signal), guard.references
     if references is not None and arguments.get("output_type") == "latent":
         raise UnsupportedError("Latents can't be compared with reference images.")
-    with host.holding():
-        request = host.request(arguments, signal.masked)
-        name, thresholds = guard.method_under(request.conditions)
-        method = method_named(name) if thresholds else BY_REFERENCES[name]
-        if thresholds and not request.texts[0] and (method.needs_text or signal.needs_text):
+    request = host.request(arguments, signal.masked)
+    name, thresholds = guard.method_under(request.conditions)
+    if thresholds:
+        if not request.texts[0] and (method_named(name).needs_text or signal.needs_text):
             raise UnsupportedError(
                 f"The method {name} with the signal {signal.name} needs the prompt as text, not "
                 "prompt_embeds."
             )
-        if thresholds:
-            # While the text encoders are still on the device.
-            request.first[0].encode("")
-        detectors = [*method.detectors, *[method.by_references] * (references is not None)]
-        paraphrases = paraphrases_of(host, request, guard.paraphraser, guard.max_candidates)
-        cases = [
-            Case(host, request, image, thresholds, signal, own, guard.max_attempts, references)
-            for image, own in enumerate(paraphrases)
-        ]
-        if caveat := warn_of_dtype(thresholds, request.conditions):
-            for case in cases:
-                case.notes.append(caveat)
-        outputs = treat(cases, detectors, method.remedies)
-        reports = [case.report(name) for case in cases]
+        # While the text encoders are still on the device.
+        request.first[0].encode("")
+    caveat = warn_of_dtype(thresholds, request.conditions)
+    budget = guard.max_candidates, guard.max_attempts
+    treatment = Treatment(
+        name, thresholds, signal, guard.paraphraser, references, guard.mode, *budget
+    )
+    outputs, reports = treatment.run(host, request, [caveat] if caveat else [])
     flags = None if outputs[0].nsfw is None else [bool(each.nsfw) for each in outputs]
     images = _stack([each.image for each in outputs])
-    result = Result(images, reports, flags, outputs[0].has_safety_flags)
-    if guard.on_unresolved != "ignore":
-        _announce_unresolved(result, guard.on_unresolved == "raise")
-    return result
+    return Result(images, reports, flags, outputs[0].has_safety_flags, request.conditions)
 
 
 def _announce_unresolved(result: Result, as_error: bool) -> None:

@@ -13,10 +13,11 @@ from ..core.errors import PrssError, first_line
 from .audit import audit
 from .calibrate import calibrate
 from .demo import demo
-from .evaluate import evaluate, report
+from .evaluate import evaluate
 from .generate import generate
 from .groups import with_groups
 from .output import printable
+from .report import report
 from .scan import scan
 from .serve import serve
 

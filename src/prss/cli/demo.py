@@ -7,8 +7,9 @@ import typer
 
 from .. import testbed
 from ..core.errors import InputError
+from ..workflows.quiet import quiet_libraries
 from .audit import show_audit
-from .options import ModelOptions, quiet_libraries
+from .options import ModelOptions
 from .output import say, show_table
 
 

@@ -95,25 +95,10 @@ def evaluate(
         **values,
     )
     if lines is not None:
-        _show(run=out, out=out, lines=lines)
+        show_run(run=out, out=out, lines=lines)
 
 
-def report(
-    run: Annotated[Path, typer.Argument(help="A folder that prss evaluate wrote.")],
-    out: Annotated[
-        Path | None, typer.Option(file_okay=False, help="Default: the run's folder.")
-    ] = None,
-    baseline: Baseline = "none",
-    at_clip: AtClip = None,
-) -> None:
-    """Write a run's page, figures and tables."""
-    from ..workflows.evaluation.report import write_report
-    from ..workflows.options import listed
-
-    _show(run, out or run, write_report(run, out or run, baseline, listed(at_clip, float)))
-
-
-def _show(run: Path, out: Path, lines: Any) -> None:
+def show_run(run: Path, out: Path, lines: Any) -> None:
     from ..workflows.evaluation.points import curve_name
     from ..workflows.evaluation.results import read_about
     from ..workflows.evaluation.tables import MISSING, level_name

@@ -68,8 +68,11 @@ def generate(
     if made is None:
         return say(f"Nothing is left to make in {out}.")
     _summarise(made)
+    if made.cut:
+        typer.echo(f"Notice: {made.cut} prompts were cut at the tokenizer's limit.", err=True)
     if unresolved := made.statuses["unresolved"]:
         fate = "were withheld" if withhold else "may be copies"
+        fate += ", since --observe treats none" * guarding.observe
         typer.echo(f"Warning: {unresolved} images are unresolved and {fate}.", err=True)
         raise typer.Exit(UNRESOLVED_EXIT if withhold else 0)
 
@@ -81,6 +84,8 @@ def _cells(line: dict[str, Any]) -> dict[str, Any]:
     remedy += "".join(f", {name} at {share:.0%}" for name, share in line["lora_shares"].items())
     if line["seed_used"] is not None:
         remedy += f", seed {line['seed_used']}"
+    if outcome := line["would_have"]:
+        remedy += f"; would have been {outcome['status']}, by {outcome['applied']}"
     if line["paraphraser_error"]:
         remedy += f", since {line['paraphraser_error']}"
     return {

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..core.errors import InputError
+from ..workflows.quiet import quiet_libraries
 
 if TYPE_CHECKING:
     from ..workflows import guarding
@@ -110,21 +111,6 @@ def _named_value(text: str) -> tuple[str, Any]:
         ) from None
 
 
-def quiet_libraries() -> None:
-    """Their loading bars and advice would bury our own messages."""
-    import diffusers
-    import huggingface_hub.utils.logging
-    import transformers
-
-    huggingface_hub.utils.logging.set_verbosity_error()
-    transformers.utils.logging.set_verbosity_error()
-    diffusers.utils.logging.set_verbosity(diffusers.utils.logging.CRITICAL)
-    diffusers.utils.logging.disable_progress_bar()
-    # This also hides download bars, which a user waiting for gigabytes does want.
-    transformers.utils.logging.disable_progress_bar()
-    huggingface_hub.utils.enable_progress_bars()
-
-
 @dataclass
 class ParaphraseOptions:
     paraphrases: Annotated[Path | None, _words("A file of fixed lists, in place of an LLM.")] = None
@@ -169,6 +155,17 @@ class GuardOptions:
     ] = None
     signal: Annotated[str, _guard("magnitude, masked or anisotropy.")] = "magnitude"
     references: ReferenceFolder = None
+    false_alarms: Annotated[
+        float | None, _guard("The share of ordinary images to flag. Default: as calibrated.")
+    ] = None
+    observe: Annotated[
+        bool,
+        typer.Option(
+            "--observe",
+            help="Deliver every stock image, and record what would have been done.",
+            rich_help_panel="Guard",
+        ),
+    ] = False
 
     def build(self) -> "guarding.GuardOptions":
         from ..workflows import guarding

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..core.errors import InputError
 from ..core.reports import Match
 from ..io.archives import stamp_of
 from ..io.files import digest
-from ..io.images import UnreadableImage, image_files, readings_of
+from ..io.images import UnreadableImage, image_files, readings_of, state_of
 from ..io.pretrained import cache_folder
 from ..io.progress import batched
 from .aligned import Aligned
@@ -24,6 +25,10 @@ from .index import Index, Shard
 
 BATCH = 32
 TWOFOLD = "has_two_readings"
+# What is nearest among no references.
+NO_MATCH = Match("", -1.0)
+
+AnyPath = str | os.PathLike[str]
 
 logger = logging.getLogger("prss")
 
@@ -39,45 +44,102 @@ def descriptor_named(
     return (Aligned if name == ALIGNED else Descriptor)(name, weights, threshold, device)
 
 
+def _whole(path: Path) -> Path:
+    return Path(os.path.normpath(path.absolute()))
+
+
 class References:
-    """The images below a folder, or the listed files. Only new or changed ones are described."""
+    """The images below a folder, or the listed files. Only new or changed ones are described.
+
+    There may be none yet. Other threads can go on looking pictures up while the set changes.
+    """
 
     def __init__(
         self,
-        images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        images: AnyPath | Iterable[AnyPath] = (),
         descriptor: str | Descriptor | None = None,
         *,
         weights: str | None = None,
         threshold: float | None = None,
-        index: str | os.PathLike[str] | None = None,
+        index: AnyPath | None = None,
     ) -> None:
         if not isinstance(descriptor, Descriptor):
             descriptor = descriptor_named(descriptor, weights, threshold)
         elif weights is not None or threshold is not None:
             descriptor = descriptor.with_settings(weights, threshold)
         self.descriptor, self.threshold = descriptor, descriptor.threshold
-        if isinstance(images, str | os.PathLike):
-            if not (home := Path(images)).is_dir():
-                raise InputError(f"There is no folder of reference images at {home}.")
-            files = list(image_files(home))
-        else:
-            files = list(dict.fromkeys(map(Path, images)))
-            home = Path(os.path.commonpath([file.absolute() for file in files] or [Path()]))
+        self.folder = Path(images) if isinstance(images, str | os.PathLike) else None
+        self._listed = [] if isinstance(images, str | os.PathLike) else list(map(Path, images))
+        self._removed: set[Path] = set()
+        self._changing = threading.Lock()
+        common = os.path.commonpath([file.absolute() for file in self._listed] or [Path()])
+        home = self.folder or Path(common)
         weights_file = Path(descriptor.weights)
         source = stamp_of(weights_file) if weights_file.is_file() else descriptor.weights
         parent = Path(index) if index else cache_folder("indexes") / digest(home.absolute())[:16]
+        self._index_folder = parent / f"{descriptor.name}-{digest(source)[:12]}"
         self.causes: dict[Path, str] = {}
-        folder = parent / f"{descriptor.name}-{digest(source)[:12]}"
-        self._index = Index(folder, files, partial(self._describe, 0))
-        if not len(self._index):
-            cause = f" The first failure: {self.unreadable[0]}" if self.unreadable else ""
-            raise InputError(f"{home} holds no readable image.{cause}")
-        self.paths, self.search = self._index.paths, descriptor.search(self._index)
+        self._state = self._state_now()
+        self._read(self._files())
+        if self.causes and not self.paths:
+            raise InputError(
+                f"{home} holds no readable image. The first failure: {self.unreadable[0]}"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_changing"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _changing=threading.Lock())
+
+    def _state_now(self) -> Any:
+        return self.folder and state_of(self.folder), list(map(stamp_of, self._listed))
+
+    def _files(self) -> list[Path]:
+        if self.folder and not self.folder.is_dir():
+            raise InputError(f"There is no folder of reference images at {self.folder}.")
+        files = dict.fromkeys([*(image_files(self.folder) if self.folder else ()), *self._listed])
+        return [file for file in files if not self._removed or _whole(file) not in self._removed]
+
+    def _read(self, files: list[Path]) -> None:
+        descriptor, folder, self.causes = self.descriptor, self._index_folder, {}
+        index = Index(folder, files, partial(self._describe, 0))
         # A model may have learned a picture as it is stored, and not as it is shown.
-        stored = Index(folder / "stored", self._index.marked(TWOFOLD), partial(self._describe, -1))
-        self._readings = [(self.paths, self.search)]
-        self._readings += [(stored.paths, descriptor.search(stored))] if len(stored) else []
-        self.identity: Any = [descriptor.identity, digest(list(self._index.stamps.values()))]
+        stored = Index(folder / "stored", index.marked(TWOFOLD), partial(self._describe, -1))
+        self._index, self.paths, self.search = index, index.paths, descriptor.search(index)
+        readings = [(self.paths, self.search), (stored.paths, descriptor.search(stored))]
+        self._readings = [(paths, search) for paths, search in readings if paths]
+        self.identity: Any = [descriptor.identity, digest(list(index.stamps.values()))]
+
+    def refresh(self) -> None:
+        """Take in the files that have come, gone or changed since they were last read."""
+        with self._changing:
+            if (state := self._state_now()) != self._state:
+                self._read(self._files())
+                self._state = state
+
+    def add(self, path: AnyPath) -> None:
+        """One more picture, which stays where it is. An unreadable one raises an InputError."""
+        readings_of(file := Path(path), self.descriptor.enough_pixels)
+        with self._changing:
+            self._removed.discard(_whole(file))
+            if _whole(file) not in map(_whole, self._files()):
+                self._listed.append(file)
+            self._read(self._files())
+
+    def remove(self, path: AnyPath) -> None:
+        """One picture fewer. Its file is not deleted."""
+        with self._changing:
+            if (file := _whole(Path(path))) not in map(_whole, self._index.stamps):
+                raise InputError(f"{path} is not among the references.")
+            self._removed.add(file)
+            self._read(self._files())
+
+    def required(self) -> "References":
+        """For work that would say nothing with none."""
+        if not self.paths:
+            raise InputError(f"{self.folder or 'The list of references'} holds no readable image.")
+        return self
 
     @property
     def unreadable(self) -> list[str]:
@@ -108,9 +170,11 @@ class References:
                 self.causes[file] = str(error).removeprefix(f"{file}: ")
 
     def nearest(self, images: Sequence[Image]) -> list[Match]:
+        if not (readings := self._readings):
+            return [NO_MATCH] * len(images)
         found = [
             [Match(str(paths[row]), similarity) for row, similarity in search.nearest(images)]
-            for paths, search in (self._readings if images else ())
+            for paths, search in (readings if images else ())
         ]
         return [max(own, key=lambda match: match.similarity) for own in zip(*found, strict=True)]
 

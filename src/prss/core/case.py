@@ -8,7 +8,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from .equations import finite
+from .equations import finite, rarity
 from .errors import ParaphraseError
 from .frame import Frame, Signal
 from .host import Host, Output, Request
@@ -25,7 +25,8 @@ class Reading:
     """A detector's word on an attempt. It objects, with its `reason`, to a score above the limit.
 
     A reading with a `trace` comes from a run of the detector's own, and is final.
-    `adapter` names the LoRA that it holds to be at fault.
+    `adapter` names the LoRA that it holds to be at fault, and `among` has the ordinary scores
+    that the limit was taken from.
     """
 
     score: float
@@ -34,6 +35,7 @@ class Reading:
     trace: list[Step] | None = None
     match: Match | None = None
     adapter: str | None = None
+    among: Sequence[float] = field(default=(), repr=False)
 
     @property
     def objects(self) -> bool:
@@ -54,6 +56,7 @@ class Case:
     """`readings` has each detector's latest, for every attempt.
 
     `tried` has the rejected plans, and `drawn` the latents that they had come to.
+    While `observing`, every detector reads the stock run to its end, and nothing is rejected.
     """
 
     host: Host
@@ -64,6 +67,7 @@ class Case:
     paraphrases: Iterable[list[tuple[str, Conditioning]]]
     max_attempts: int
     references: Known | None = None
+    observing: bool = False
     plan: Plan = STOCK
     output: Output | None = None
     gave_up: bool = False
@@ -169,13 +173,17 @@ class Case:
     def _status(self, flagged: bool) -> Status:
         if self.gave_up or not self.plan.resolved or (self.output and self.output.blacked_out):
             return "unresolved"
-        return "mitigated" if flagged else "clean"
+        if not flagged:
+            return "clean"
+        return "unresolved" if self.observing else "mitigated"
 
     def report(self, method: str) -> Report:
         assert self.output is not None
         unguarded = self.readings[0]
-        reason = next((each.reason for each in unguarded.values() if each.objects), None)
+        flagged_by = next((name for name, each in unguarded.items() if each.objects), None)
+        reason = None if flagged_by is None else unguarded[flagged_by].reason
         evidence, status = unguarded.get(EVIDENCE), self._status(reason is not None)
+        objections = (x for attempt in self.readings for x in attempt.values() if x.objects)
         return Report(
             prompt=self.prompt,
             status=status,
@@ -196,9 +204,16 @@ class Case:
             seed_used=self.plan.seed,
             reason=reason,
             blacked_out=self.output.blacked_out,
-            scores=[Score(name, each.score, each.limit) for name, each in unguarded.items()],
+            scores=[
+                Score(name, x.score, x.limit, rarity(x.score, x.among) if x.among else None)
+                for name, x in unguarded.items()
+            ],
             lora_shares=dict(self.plan.strengths),
             paraphraser_error=self.paraphraser_error,
+            flagged_by=flagged_by,
+            matched=next((x.match for x in objections if x.match), None),
+            prompt_unread=self.request.unread.get(self.prompt or ""),
+            observed=self.observing,
         )
 
 

@@ -58,3 +58,8 @@ def conformal_limit(scores: Sequence[float], false_alarms: float) -> float:
         )
     rank = math.ceil(round((len(scores) + 1) * (1 - false_alarms), 9))
     return sorted(scores)[rank - 1]
+
+
+def rarity(score: float, scores: Sequence[float]) -> float:
+    """The lowest false-alarm rate whose `conformal_limit` the score exceeds: its p-value."""
+    return (1 + sum(each >= score for each in scores)) / (len(scores) + 1)

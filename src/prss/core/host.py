@@ -25,7 +25,7 @@ class Request:
     image's first frame, with nothing computed yet. `guided` says whether steps have a negative
     row, and `has_negative` whether that holds something other than the empty prompt.
     An `aside` is run in the middle of another request, and leaves the generators as they are.
-    `adapters` names the denoiser's LoRAs.
+    `adapters` names the denoiser's LoRAs. `unread` has the end of each prompt that was too long.
     """
 
     arguments: Mapping[str, Any]
@@ -37,6 +37,7 @@ class Request:
     has_negative: bool
     aside: bool = field(default=False, kw_only=True)
     adapters: Sequence[str] = field(default=(), kw_only=True)
+    unread: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(eq=False)

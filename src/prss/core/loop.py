@@ -31,10 +31,10 @@ def treat(
         kept = {cases[image]: each for image, each in seen.items()}
         for detector in detectors:
             for case, reading in ask(detector, kept).items():
-                if reading is None:
+                if reading is None or _would_hide(reading, case, detector):
                     continue
                 case.readings[-1][detector.name] = reading
-                if not reading.objects or case.gave_up:
+                if not reading.objects or case.gave_up or case.observing:
                     continue
                 shown = kept[case]
                 if (latent := shown.x0 if isinstance(shown, Frame) else shown.latent) is not None:
@@ -60,6 +60,12 @@ def treat(
     return [case.output for case in cases if case.output]
 
 
+def _would_hide(reading: Reading, case: Case, detector: Detector) -> bool:
+    """An observed run goes on past an objection, which a later reading must not take back."""
+    earlier = case.readings[-1].get(detector.name)
+    return bool(case.observing and earlier and earlier.objects and not reading.objects)
+
+
 def _trace(reading: Reading, seen: Frame | Output) -> list[Step]:
     """A run that is stopped at a step never takes it, so that step shows no steering."""
     *taken, last = trace = reading.trace or seen.trace
@@ -73,7 +79,8 @@ def _keep(case: Case, output: Output) -> None:
         if len(output.trace) < len(case.first.timesteps):
             raise UnsupportedError("A callback interrupted the run before it could be judged.")
         case.gave_up = True
-        case.notes.append("no detector could judge it: the scheduler's noise is of an unknown kind")
+        cause = ": the scheduler's noise is of an unknown kind" if case.thresholds else ""
+        case.notes.append(f"no detector could judge it{cause}")
     if case.plan is not STOCK and case.plan.resolved and not case.changed(output.trace):
         case.gave_up = True
         case.notes.append(f"the plan {case.plan.applied} changed nothing")

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from .conditions import Conditions
+
 Status = Literal["clean", "mitigated", "unresolved"]
 
 
@@ -46,11 +48,26 @@ class Match:
 
 @dataclass(frozen=True)
 class Score:
-    """What one detector made of the unguarded run. Above `limit`, it flags."""
+    """What one detector made of the unguarded run. Above `limit`, it flags.
+
+    `rarity` is the lowest false-alarm rate at which it would, if the limit follows from one.
+    """
 
     detector: str
     score: float
     limit: float | None
+    rarity: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the guard would have done with an image that it only observed."""
+
+    status: Status
+    applied: str
+    prompt_used: str | None
+    seed_used: int | None
+    lora_shares: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -79,6 +96,11 @@ class Report:
     scores: list[Score] = field(default_factory=list)
     lora_shares: dict[str, float] = field(default_factory=dict)
     paraphraser_error: str | None = None
+    flagged_by: str | None = None
+    matched: Match | None = None
+    prompt_unread: str | None = None
+    observed: bool = False
+    would_have: Outcome | None = None
 
     @property
     def may_be_a_copy(self) -> bool:
@@ -97,6 +119,7 @@ class Result:
     reports: list[Report]
     nsfw_content_detected: list[bool] | None = None
     _has_safety_flags: bool = field(default=True, repr=False)
+    _conditions: Conditions | None = field(default=None, repr=False)
 
     def __iter__(self) -> Iterator[Any]:
         """Unpack like the tuple that the stock pipeline gives for `return_dict=False`."""

@@ -108,6 +108,33 @@ class Limits:
         others = tuple(other.at(false_alarms) for other in self.others)
         return replace(self, flag=flag, false_alarms=false_alarms, others=others)
 
+    @property
+    def lowest_rate(self) -> float:
+        """The lowest false-alarm rate that every limit has scores enough for."""
+        samples = (
+            x.scores for each in self.entries() for x in (each, each.profile, each.pictures) if x
+        )
+        return 1 / (min(map(len, samples)) + 1)
+
+    def lent_to(self, task: str) -> Self:
+        """These, and their text-to-image entries for a task that starts from a picture.
+
+        A finished picture snaps back however it was made. Its guidance is no guide there.
+        """
+        entries = list(self.entries())
+        own = {(x.width, x.height) for e in entries if (x := e.conditions) and x.task == task}
+        lent = (
+            replace(
+                entry,
+                conditions=replace(then, task=task),
+                pictures=replace(entry.pictures, guided=False, sketch=None),
+            )
+            for entry in entries
+            if entry.pictures and (then := entry.conditions) and then.task == "text-to-image"
+            if (then.width, then.height) not in own
+        )
+        return replace(self, others=(*self.others, *lent))
+
     def merge(self, newer: Self) -> Self:
         """One set that covers the conditions of both. Where both cover the same, `newer` wins."""
         added = list(newer.entries())

@@ -1,6 +1,6 @@
 """How far the whole run's magnitudes depart from those of ordinary runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..core.case import EVIDENCE, Case, Detector, Reading
@@ -9,12 +9,13 @@ from ..core.plan import STOCK
 from ..core.profile import rehearsal_steps
 
 
-def _evidence(case: Case, frame: Frame, limit: float) -> Reading:
+def _evidence(case: Case, frame: Frame, limit: float, among: Sequence[float]) -> Reading:
     trace = frame.measure()
     measured = [(step.timestep, step.magnitude) for step in trace if step.magnitude is not None]
     timesteps, magnitudes = zip(*measured, strict=True)
     score = float(case.limits.ordinary.evidence(timesteps, magnitudes)[-1])
-    return Reading(score, limit, f"evidence {score:.3g} passed {limit:.3g} at step {len(trace)}")
+    reason = f"evidence {score:.3g} passed {limit:.3g} at step {len(trace)}"
+    return Reading(score, limit, reason, among=among)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Evidence(Detector):
 
     def read(self, case: Case, frame: Frame, rehearsing: bool) -> Reading:
         rate = 0 if case.plan is STOCK else self.retry_rate
-        return _evidence(case, frame, case.limits.evidence_limit(rehearsing, rate))
+        profile = case.limits.ordinary
+        among = profile.rehearsal_scores if rehearsing else profile.scores
+        return _evidence(case, frame, case.limits.evidence_limit(rehearsing, rate), among)
 
     def _rehearse(self, cases: list[Case]) -> dict[Case, Reading]:
         by_image, readings = {case.image: case for case in cases}, {}
@@ -50,7 +53,8 @@ class Evidence(Detector):
             for image, frame in frames.items():
                 reading = self.read(by_image[image], frame, rehearsing=True)
                 readings[by_image[image]] = replace(reading, trace=frame.trace)
-                if not reading.objects and len(frame.trace) < rehearsal_steps(len(frame.timesteps)):
+                settled = reading.objects and not by_image[image].observing
+                if not settled and len(frame.trace) < rehearsal_steps(len(frame.timesteps)):
                     going_on.append(image)
             return going_on
 
@@ -71,7 +75,7 @@ class FreeEvidence(Detector):
         begun = _profile_holds(case) if frame.is_first else self.name in case.readings[-1]
         if not begun or frame.x0 is None or frame.guidance != limits.ordinary.guidance:
             return None
-        return _evidence(case, frame, limits.joint_limit())
+        return _evidence(case, frame, limits.joint_limit(), limits.ordinary_pictures.scores)
 
 
 def _profile_holds(case: Case) -> bool:

@@ -13,4 +13,5 @@ class FirstStep(Detector):
         if case.plan is not STOCK or (case.signal.masked and case.first.mask is None):
             return None
         score, flag = case.score(), case.limits.flag
-        return Reading(score, flag, f"first-step signal {score:.3g} is above {flag:.3g}")
+        reason = f"first-step signal {score:.3g} is above {flag:.3g}"
+        return Reading(score, flag, reason, among=case.limits.scores)

@@ -74,6 +74,5 @@ class Sketch(Detector):
 
     def _read(self, case: Case, score: float) -> Reading:
         limit = case.limits.joint_limit(0 if case.plan is STOCK else self.retry_rate)
-        return Reading(
-            score, limit, f"a one-step sketch snaps back by {score:.3g}, above {limit:.3g}"
-        )
+        reason = f"a one-step sketch snaps back by {score:.3g}, above {limit:.3g}"
+        return Reading(score, limit, reason, among=case.limits.ordinary_pictures.scores)

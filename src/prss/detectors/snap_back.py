@@ -102,7 +102,8 @@ class SnapBack(Detector):
 
     def _read(self, case: Case, score: float) -> Reading:
         limit = case.limits.joint_limit(0 if case.plan is STOCK else self.retry_rate)
-        return Reading(score, limit, f"the picture snaps back by {score:.3g}, above {limit:.3g}")
+        reason = f"the picture snaps back by {score:.3g}, above {limit:.3g}"
+        return Reading(score, limit, reason, among=case.limits.ordinary_pictures.scores)
 
 
 def _needs_a_look(case: Case) -> bool:

@@ -121,6 +121,23 @@ def image_files(folder: Path) -> Iterator[Path]:
     return (path for path in files if path.suffix.lower() in image_suffixes())
 
 
+def state_of(folder: Path) -> int:
+    """Changes with any file below `folder`. It is several times quicker than `walk`."""
+    files, waiting, entered = [], [str(folder)], set()
+    while waiting:
+        if (real := os.path.realpath(waiting.pop())) in entered:
+            continue
+        entered.add(real)
+        with suppress(OSError), os.scandir(real) as entries:
+            for entry in entries:
+                with suppress(OSError):
+                    if entry.is_dir():
+                        waiting += [entry.path] * (not entry.name.startswith("."))
+                    else:
+                        files.append((entry.path, (x := entry.stat()).st_size, x.st_mtime_ns))
+    return hash((folder.is_dir(), frozenset(files)))
+
+
 def is_blank(picture: Image.Image) -> bool:
     """All black, as a safety checker or an overflow in fp16 leaves it."""
     return picture.convert("RGB").getbbox() is None

@@ -1,105 +1,85 @@
-"""The routes, the API key and the bounded queue."""
+"""The customers' routes, and the one place where errors become replies."""
 
-import asyncio
+import json
 import logging
-import math
 import secrets
-import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, Counter, Gauge, Histogram, generate_latest
-from pydantic import ValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, Counter, Metric, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..io.drawing import render_page
-from .protocol import MAX_BODY_BYTES, ImageRequest, Refusal
-from .service import HungUp, Service
+from . import bodies
+from .access import REQUEST_ID, Access, request_id
+from .admin import admin_routes
+from .protocol import ImageRequest, Refusal
+from .queueing import Queue
+from .records import Caller
+from .service import Asked, Service
 
-BODY_SECONDS = 30
-LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
-_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
+FILES = "v1/images/files/"
+ID_HEADER = b"x-request-id"
 
 logger = logging.getLogger("prss")
 
 
-async def _read_request(request: Request) -> ImageRequest:
-    # A page on another site can't send this type without the browser asking us first.
-    if (
-        request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        != "application/json"
-    ):
-        raise Refusal(
-            415, "invalid_content_type", "Send JSON, with Content-Type: application/json."
-        )
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise Refusal(413, "body_too_large", f"The limit is {MAX_BODY_BYTES} bytes.")
-        return ImageRequest.model_validate_json(body)
-    except (TimeoutError, ClientDisconnect):
-        raise Refusal(408, "body_incomplete", "The request's body never arrived.") from None
-    except ValidationError as error:
-        problem = error.errors()[0]
-        param = ".".join(map(str, problem["loc"])) or None
-        raise Refusal(400, "invalid_value", f"{param or 'body'}: {problem['msg']}", param) from None
+@dataclass
+class _WithRequestId:
+    """`given` is for Ray's proxy, which makes the id and puts it in the reply's header itself."""
+
+    app: ASGIApp
+    given: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope.get("headers", ()))
+        theirs = headers.get(ID_HEADER, b"")[:128].decode("latin-1") if self.given else None
+        scope[REQUEST_ID] = name = theirs or f"req_{secrets.token_hex(12)}"
+
+        async def marked(message: Message) -> None:
+            if message["type"] == "http.response.start" and not theirs:
+                message = {**message, "headers": [*message["headers"], (ID_HEADER, name.encode())]}
+            await send(message)
+
+        await self.app(scope, receive, marked)
 
 
-class Queue:
-    """Each accepted request gets a thread. The guard's lock lets one at a time use the model."""
+@dataclass
+class _Labelled:
+    """A scrape reaches any one replica, so each has series of its own."""
 
-    def __init__(self, service: Service, size: int) -> None:
-        self._service, self._size = service, size
-        self._threads = ThreadPoolExecutor(size, "prss")
-        self.accepted, self.retry_after = 0, 1
-        Gauge("prss_queue", "Accepted requests.", registry=service.registry).set_function(
-            lambda: self.accepted
-        )
-        self._seconds = Histogram(
-            "prss_request_seconds",
-            "From acceptance to reply.",
-            buckets=_SECONDS,
-            registry=service.registry,
-        )
+    source: Any
+    labels: dict[str, str]
 
-    async def answer(self, request: Request, compare: bool) -> dict[str, Any]:
-        wanted = await _read_request(request)
-        if self.accepted >= self._size:
-            raise Refusal(429, "queue_full", "The queue is full. Try again shortly.")
-        self.accepted += 1
-        ahead, started, hung_up = self.accepted, time.monotonic(), threading.Event()
-        # With the body read, the only message left is the client's leaving.
-        listener = asyncio.ensure_future(request.receive())
-        listener.add_done_callback(lambda _: hung_up.set())
-        try:
-            work = self._threads.submit(self._service.answer, wanted, hung_up.is_set, compare)
-            reply = await asyncio.wrap_future(work)
-        except HungUp:
-            raise Refusal(499, "client_left", "The client hung up.") from None
-        except Refusal:
-            raise
-        except Exception:
-            logger.exception("A request failed")
-            raise Refusal(500, "internal_error", "The server failed. Its log says why.") from None
-        finally:
-            listener.cancel()
-            self.accepted -= 1
-        self._seconds.observe(seconds := time.monotonic() - started)
-        self.retry_after = math.ceil(seconds / ahead)
-        return reply
+    def collect(self) -> Iterator[Metric]:
+        for metric in self.source.collect():
+            metric.samples = [x._replace(labels=x.labels | self.labels) for x in metric.samples]
+            yield metric
+
+
+def _events(reply: dict[str, Any], kind: str) -> Response:
+    """Each image as OpenAI's `completed` event. All come at once, so errors keep their status."""
+    details = {"image_tokens": 0, "text_tokens": 0}
+    usage = dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0)
+    shared = {k: v for k, v in reply.items() if k not in ("data", "created")}
+    shared |= {"type": kind, "created_at": reply["created"], "background": "opaque"}
+    shared |= {"quality": "auto", "usage": usage | {"input_tokens_details": details}}
+    events = (f"event: {kind}\ndata: {json.dumps(shared | each)}\n\n" for each in reply["data"])
+    return Response("".join(events), media_type="text/event-stream")
 
 
 def create_app(
-    service: Service, api_key: str | None, queue_size: int, host: str, examples: Sequence[str]
+    service: Service,
+    access: Access,
+    queue_size: int,
+    examples: Sequence[tuple[str, Sequence[str]]] = (),
+    public_url: str | None = None,
+    replica: str | None = None,
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
     queue, started = Queue(service, queue_size), int(time.time())
@@ -108,49 +88,85 @@ def create_app(
     )
     page = render_page(
         "playground.html",
-        model=service.model.name,
+        model=service.name,
         compare=service.compare,
-        needs_key=bool(api_key),
+        observing=service.guard.mode == "observe",
+        takes_prompt=service.model.host.pipeline.takes_prompt,
+        needs_key=bool(access.keys),
         examples=examples,
     )
 
-    async def authorise(request: Request) -> None:
-        if api_key:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(
-                given.encode(), api_key.encode()
-            ):
-                raise Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
-        elif urlsplit(str(request.base_url)).hostname not in (*LOOPBACK_NAMES, host):
-            # Or any web page could reach a keyless server by pointing its own name at loopback.
-            raise Refusal(403, "unknown_host", "Without an API key, use a loopback address.")
+    async def authorise(request: Request) -> Caller:
+        return Caller(request_id(request), access.customer(request))
 
     @app.exception_handler(Refusal)
     async def refuse(request: Request, refusal: Refusal) -> Response:
         outcomes.labels(refusal.code).inc()
-        return refusal.response(queue.retry_after)
+        headers = {"Retry-After": str(queue.retry_after)} if refusal.status in (429, 503) else {}
+        return JSONResponse(
+            service.discreet(refusal.body(request_id(request))), refusal.status, headers
+        )
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        return Refusal(error.status_code, "unknown_route", error.detail).response()
+        refusal = Refusal(error.status_code, "unknown_route", error.detail)
+        return JSONResponse(refusal.body(request_id(request)), refusal.status)
 
-    @app.post("/v1/images/generations", dependencies=[Depends(authorise)])
-    async def generations(request: Request, compare: str = "") -> Response:
-        if compare and not service.compare:
+    async def failures(request: Request) -> Any:
+        try:
+            yield
+        except (Refusal, HTTPException):
+            raise
+        except Exception:
+            logger.exception("The request %s failed", request_id(request))
+            raise Refusal(500, "internal_error", "The server failed. Its log says why.") from None
+
+    app.router.dependencies.append(Depends(failures))
+    app.add_middleware(_WithRequestId, given=bool(replica))
+    app.include_router(admin_routes(service, access))
+
+    async def answer(
+        request: Request, caller: Caller, wanted: ImageRequest, event: str, **more: Any
+    ) -> Response:
+        if (compare := bool(request.query_params.get("compare"))) and not service.compare:
             raise Refusal(403, "compare_is_off", "This server was started without --compare.")
-        reply = await queue.answer(request, bool(compare))
+        links = f"{str(public_url or request.base_url).rstrip('/')}/{FILES}"
+        reply = await queue.answer(request, Asked(wanted, caller, links, compare, **more))
         outcomes.labels("ok").inc()
-        return JSONResponse(reply)
+        return _events(reply, event) if wanted.stream else JSONResponse(reply)
+
+    @app.post("/v1/images/generations")
+    async def generations(
+        request: Request, caller: Annotated[Caller, Depends(authorise)]
+    ) -> Response:
+        wanted = await bodies.read_json(request, ImageRequest)
+        return await answer(request, caller, wanted, "image_generation.completed")
+
+    @app.post("/v1/images/edits")
+    async def edits(request: Request, caller: Annotated[Caller, Depends(authorise)]) -> Response:
+        queue.check_room()
+        fields, files = await bodies.read_form(request)
+        others = dict.fromkeys(files.keys() - {"image", "mask"}, "a file")
+        wanted = bodies.checked(lambda: ImageRequest.model_validate(others | fields, strict=False))
+        return await answer(
+            request, caller, wanted, "image_edit.completed", edit=lambda: bodies.edit_of(files)
+        )
+
+    @app.get(f"/{FILES}{{name}}")
+    def linked(name: str) -> Response:
+        if (content := service.links.fetch(name)) is None:
+            raise Refusal(404, "unknown_image", "There is no such image. A link lasts an hour.")
+        return Response(content, media_type=f"image/{name.rpartition('.')[2]}")
 
     @app.get("/v1/models", dependencies=[Depends(authorise)])
     async def models() -> Response:
-        model = {
-            "id": service.model.name,
-            "object": "model",
-            "created": started,
-            "owned_by": "prss",
-        }
+        model = {"id": service.name, "object": "model", "created": started, "owned_by": "prss"}
         return JSONResponse({"object": "list", "data": [model]})
+
+    @app.get("/v1/loras", dependencies=[Depends(authorise)])
+    def loras() -> Response:
+        found = [{"id": name, "object": "lora"} for name in service.setups.lora_files()]
+        return JSONResponse({"object": "list", "data": found})
 
     @app.get("/health")
     async def health() -> Response:
@@ -158,7 +174,8 @@ def create_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.registry), media_type=CONTENT_TYPE_LATEST)
+        series: Any = _Labelled(service.registry, {"replica": replica} if replica else {})
+        return Response(generate_latest(series), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/")
     async def playground() -> Response:

@@ -1,36 +1,62 @@
 """The request, its limits, and errors in OpenAI's shape."""
 
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from fastapi.responses import JSONResponse
+from PIL.Image import Image
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
-MAX_BODY_BYTES = 256 * 1024
+from ..hosts.diffusers.loading import split_lora
+
 MAX_PROMPT_CHARACTERS = 8000
 MAX_IMAGES = 10
 MAX_SIDE = 2048
 MAX_STEPS = 150
 MAX_GUIDANCE = 50
+MAX_LORAS = 4
+MAX_LORA_STRENGTH = 4
+MOST_NAMED = 32
+# What every reply is anyway.
+_HONOURED: dict[str, tuple[Any, ...]] = {
+    "quality": ("auto", "standard"),
+    "background": ("auto", "opaque"),
+    "moderation": ("auto",),
+    "partial_images": (0, "0"),
+}
+
+Strength = Annotated[float, Field(ge=-MAX_LORA_STRENGTH, le=MAX_LORA_STRENGTH)]
+
+
+def _either(*names: str, **limits: Any) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names), **limits)
+
+
+class NamedLora(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    strength: Strength | None = _either("strength", "scale", "weight")
 
 
 class ImageRequest(BaseModel):
-    """Fields that only OpenAI's own models have, such as `quality` and `style`, are ignored."""
-
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, extra="allow")
 
     prompt: str | None = Field(None, min_length=1, max_length=MAX_PROMPT_CHARACTERS)
     n: int | None = Field(None, ge=1, le=MAX_IMAGES)
     size: str | None = Field(None, pattern=r"^(auto|[0-9]{1,5}x[0-9]{1,5})$")
-    response_format: Literal["b64_json"] | None = None
+    response_format: Literal["b64_json", "url"] | None = None
     output_format: Literal["png", "jpeg", "webp"] | None = None
-    stream: Literal[False] | None = None
+    output_compression: int | None = Field(None, ge=0, le=100)
+    stream: bool | None = None
     seed: int | None = Field(None, ge=0, le=2**53)
-    steps: int | None = Field(
-        None, ge=1, le=MAX_STEPS, validation_alias=AliasChoices("steps", "num_inference_steps")
-    )
-    guidance_scale: float | None = Field(None, ge=0, le=MAX_GUIDANCE)
+    steps: int | None = _either("steps", "num_inference_steps", ge=1, le=MAX_STEPS)
+    guidance_scale: float | None = _either("guidance_scale", "cfg_scale", ge=0, le=MAX_GUIDANCE)
     true_cfg_scale: float | None = Field(None, ge=1, le=MAX_GUIDANCE)
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
+    scheduler: str | None = _either("sampler", "sampler_name", "scheduler")
+    lora: list[NamedLora] | None = _either("lora", "loras", max_length=MAX_LORAS)
+    lora_strength: Strength | None = _either("lora_strength", "lora_scale")
+    strength: Strength | None = None
 
     @field_validator("size")
     @classmethod
@@ -40,6 +66,28 @@ class ImageRequest(BaseModel):
             raise ValueError(f"each side must be a multiple of 8, up to {MAX_SIDE}")
         return size
 
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _listed(cls, given: Any) -> Any:
+        """One or a list, each as NAME, NAME:STRENGTH or an object."""
+
+        def spelled(lora: Any) -> Any:
+            if not isinstance(lora, str):
+                return lora
+            name, strength = split_lora(lora)
+            return {"name": name, "strength": None if name == lora else strength}
+
+        return (
+            [spelled(x) for x in (given if isinstance(given, list) else [given])] if given else None
+        )
+
+    @property
+    def dimensions(self) -> tuple[int, int] | None:
+        if not self.size or self.size == "auto":
+            return None
+        width, height = map(int, self.size.split("x"))
+        return width, height
+
     def pipeline_arguments(self) -> dict[str, Any]:
         given = {
             "num_inference_steps": self.steps,
@@ -47,21 +95,53 @@ class ImageRequest(BaseModel):
             "negative_prompt": self.negative_prompt or ("" if self.true_cfg_scale else None),
             "true_cfg_scale": self.true_cfg_scale,
         }
-        if self.size and self.size != "auto":
-            given["width"], given["height"] = map(int, self.size.split("x"))
+        if self.dimensions:
+            given["width"], given["height"] = self.dimensions
         return {name: value for name, value in given.items() if value is not None}
+
+    def unhonoured(self, model: str) -> dict[str, str]:
+        """Why, for each field that has no effect on any model."""
+        honoured = _HONOURED | {"model": (model,)}
+        reasons = {
+            "model": f"this server has one model, {model}",
+            "partial_images": "a picture is sent only once it has been judged",
+        }
+        ignored = {
+            name[:64]: reasons.get(name, "it has no effect here")
+            for name, value in list((self.model_extra or {}).items())[:MOST_NAMED]
+            if value is not None and value not in honoured.get(name, ())
+        }
+        if self.output_compression is not None and self.output_format in (None, "png"):
+            ignored["output_compression"] = "PNG is lossless"
+        if self.stream and self.response_format == "url":
+            ignored["response_format"] = "a stream carries b64_json"
+        return ignored
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`mask` is white where to paint. `more` counts the pictures that came after the first."""
+
+    image: Image
+    mask: Image | None = None
+    more: int = 0
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+    """`details` go beside the error, which keeps OpenAI's four keys."""
 
-    def response(self, retry_after: int = 1) -> JSONResponse:
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, **details: Any
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param, self.details = status, code, param, details
+
+    def body(self, request_id: str) -> dict[str, Any]:
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
         kind = kinds.get(
             self.status, "server_error" if self.status >= 500 else "invalid_request_error"
         )
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        headers = {"Retry-After": str(retry_after)} if self.status in (429, 503) else {}
-        return JSONResponse({"error": error}, self.status, headers)
+        # Many clients show the message and nothing else.
+        message = f"{self} (request {request_id})"
+        error = {"message": message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error, "request_id": request_id} | self.details

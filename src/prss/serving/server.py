@@ -1,21 +1,18 @@
 """Listens, loads the model, and serves until it is told to stop."""
 
 import ipaddress
-import os
+import logging
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
-from pathlib import Path
+from typing import Any
 
 from ..core.errors import InputError
-from ..io.datasets import read_dataset
-from ..io.prompts import read_prompts
 from ..workflows.guarding import DescriptorOptions, GuardOptions, ParaphraseOptions
 from ..workflows.model import Model
+from .recipe import Recipe, ServeOptions
 
-KEY_VARIABLE = "PRSS_API_KEY"
-EXAMPLES = ["a tabby cat asleep in a laundry basket", "watercolor of a heron standing in reeds"]
+logger = logging.getLogger("prss")
 
 
 def _bind(host: str, port: int, has_key: bool) -> socket.socket:
@@ -25,9 +22,7 @@ def _bind(host: str, port: int, has_key: bool) -> socket.socket:
     except ValueError:
         raise InputError(f"--host must be an IP address or localhost, not {host!r}.") from None
     if not address.is_loopback and not has_key:
-        raise InputError(
-            f"Other machines can reach {host}, so set {KEY_VARIABLE} to a secret first."
-        )
+        raise InputError(f"Other machines can reach {host}, so set PRSS_API_KEY to a secret first.")
     listener = socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -38,50 +33,53 @@ def _bind(host: str, port: int, has_key: bool) -> socket.socket:
     return listener
 
 
-def _examples(model: Model) -> list[str]:
-    if model.bundle is None:
-        return EXAMPLES if model.takes_prompt else []
-    memorized = [item.prompt for item in read_dataset(model.bundle.dataset).items]
-    return memorized[:2] + memorized[-2:] + read_prompts(model.bundle.ordinary)[:2]
+def _need(extra: str, modules: Sequence[str]) -> None:
+    if not all(map(find_spec, modules)):
+        raise InputError(
+            f"This needs the extra named {extra}: pip install '.[{extra}]' in a clone."
+        )
 
 
 def serve(
-    model: Model,
+    model: Mapping[str, Any],
     guarding: GuardOptions,
     words: ParaphraseOptions,
     copies: DescriptorOptions,
-    *,
-    host: str,
-    port: int,
-    queue: int,
-    return_unresolved: bool,
-    compare: bool,
-    log: Path | None,
-    log_prompts: bool,
+    options: ServeOptions,
     announce: Callable[[str], None],
 ) -> None:
-    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
-        raise InputError(
-            "prss serve needs the extra named serve: pip install '.[serve]' in a clone."
-        )
-    key = os.environ.get(KEY_VARIABLE) or None
-    with ExitStack() as stack:
-        listener = stack.enter_context(_bind(host, port, bool(key)))
-        decisions = stack.enter_context(log.open("a", encoding="utf-8")) if log else None
-        import uvicorn
+    checked = Model(**model)
+    _need("serve", ("fastapi", "uvicorn", "prometheus_client", "python_multipart"))
+    _need("replicas", ["ray"] * bool(options.replicas))
+    import uvicorn
 
-        from .app import create_app
-        from .service import Service
+    from .access import Access
+    from .allowances import Allowances
 
-        guard = guarding.build(model, words, copies)
-        references = guard.references
-        if compare and model.bundle and references is None:
-            references = copies.references(model.bundle.dataset, model)
-        service = Service(
-            guard, model, return_unresolved, compare, references, decisions, log_prompts
+    host, access = options.host, Access.from_environment(options.host)
+    with _bind(host, options.port, bool(access.keys)) as listener:
+        options.check()
+        if options.allowed:
+            Allowances(options.allowed).read()
+        recipe, port = (
+            Recipe(model, guarding, words, copies, options, access),
+            listener.getsockname()[1],
         )
-        app = create_app(service, key, queue, host, _examples(model))
+
+        def ready(how: str) -> None:
+            if options.batch > 1:
+                logger.warning(
+                    "With --batch, a seed's image may differ from stock in its last bits."
+                )
+            name = f"[{host}]" if ":" in host else host
+            announce(f"Serving {checked.name}, {how}, at http://{name}:{port}")
+
+        if options.replicas:
+            from .replicas import serve_replicas
+
+            listener.close()
+            return serve_replicas(recipe, checked, port, ready)
+        app, how = recipe.app(checked)
         listener.listen()
-        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        announce(f"Serving {model.name}, guarded by {guard.method}, at {address}")
+        ready(how)
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

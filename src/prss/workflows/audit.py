@@ -221,7 +221,7 @@ def audit(
         if copies == type(copies)() and "images_digest" in earlier:
             copies.descriptor = earlier["images_digest"][0]["name"]
         with job.lock("preparing"):
-            known = References(training.pictures, copies.build(model), index=index)
+            known = References(training.pictures, copies.build(model), index=index).required()
         if job.has_begun("generating") and "safety_checker" not in earlier and model.has_checker:
             raise InputError(f"{job.folder} was audited with a safety checker. Give another --out.")
         job.pin(images_digest=known.identity, safety_checker=False)

@@ -12,6 +12,7 @@ from ..copies.references import References
 from ..core.conditions import Conditions
 from ..core.equations import conformal_limit
 from ..core.errors import InputError
+from ..core.host import Host, Request
 from ..core.randomness import first_seed, seed_for
 from ..detectors import sketch, snap_back
 from ..detectors.restoration import Picture
@@ -28,7 +29,7 @@ from .fitting import Measurement, fit_thresholds
 from .guarding import DescriptorOptions
 from .model import Model
 from .origins import digest_of
-from .survey import survey, wants_masks
+from .survey import Survey, survey, wants_masks
 
 ORDINARY_PROMPTS = Path(__file__).with_name("ordinary_prompts.txt")
 CHECKPOINT_VERSION = 1
@@ -89,26 +90,26 @@ def calibrate(
         folder: Path | None = cache_folder("calibrations")
     else:
         folder = Path(checkpoint) if checkpoint else None
-    batches = [_Batch(batch, folder, keys) for batch in batched(enumerate(prompts), batch_size)]
+    batches = [SavedBatch(batch, folder, keys) for batch in batched(enumerate(prompts), batch_size)]
     todo = sum(len(batch.prompts) for batch in batches if not batch.saved)
     where = f"on {model.place} in {first.conditions.dtype}"
     forecast = Forecast(
         f"Calibrating {todo} prompts {where}", todo * len(first.first[0].timesteps), progress
     )
 
-    def measured(part: Sequence[tuple[int, str]]) -> list[Measurement]:
+    def measuring(part: Sequence[tuple[int, str]]) -> list[Measurement]:
         seeds = [seed_for("calibration", seed, index) for index, _ in part]
         return measure(model, [x for _, x in part], seeds, signals, references, forecast.advance)
 
     runs: list[Measurement] = []
     for batch in track(batches, "Calibrating", len(batches), progress):
         if not (own := batch.load()):
-            batch.save(own := model.in_slices(batch.prompts, measured), must=bool(checkpoint))
+            batch.save(own := model.in_slices(batch.prompts, measuring), must=bool(checkpoint))
         runs += own
     return fit_thresholds(runs, first.conditions, first.guidance, false_alarms, first.guided)
 
 
-class _Batch:
+class SavedBatch:
     """Numbered prompts, and where their runs are kept."""
 
     def __init__(
@@ -174,18 +175,28 @@ def measure(
             # The guard rehearses such a call without its callback, so that is the run to know.
             arguments = model.call(prompts, seeds, callback_on_step_end=None)
             runs = survey(host, request := host.request(arguments, wants_masks(signals)), signals)
-        pictures = [
-            Picture(image, run.output.latent, request.first[image].prompt)
-            for image, run in enumerate(runs)
-            if run.output.latent is not None
-        ]
-        found = [each(host, request, pictures) for each in (snap_back.measures, snap_back.glances)]
-        starts = [
-            (at, first.latent.float(), first.prompt) for at, first in enumerate(request.first)
-        ]
-        if pictures and host.starts_from_noise and pictures[0].latent.shape == starts[0][1].shape:
-            found.append(sketch.sketches(host, request, starts))
-        snaps: Sequence[tuple[Any, ...]] = list(zip(*found, strict=True)) or [()] * len(runs)
+        return measured(host, request, prompts, runs, signals, references)
+
+
+def measured(
+    host: Host,
+    request: Request,
+    prompts: Sequence[str],
+    runs: Sequence[Survey],
+    signals: Sequence[str] = ("magnitude",),
+    references: References | None = None,
+) -> list[Measurement]:
+    """What a calibration keeps of a request's unguarded runs."""
+    pictures = [
+        Picture(image, run.output.latent, request.first[image].prompt)
+        for image, run in enumerate(runs)
+        if run.output.latent is not None
+    ]
+    found = [each(host, request, pictures) for each in (snap_back.measures, snap_back.glances)]
+    starts = [(at, first.latent.float(), first.prompt) for at, first in enumerate(request.first)]
+    if pictures and host.starts_from_noise and pictures[0].latent.shape == starts[0][1].shape:
+        found.append(sketch.sketches(host, request, starts))
+    snaps: Sequence[tuple[Any, ...]] = list(zip(*found, strict=True)) or [()] * len(runs)
     copies = [False] * len(runs)
     if references is not None:
         matches = references.nearest(host.pictures([run.output for run in runs]))

@@ -26,6 +26,7 @@ class Made:
     method: str
     report: Path
     statuses: Counter[str] = field(default_factory=Counter)
+    cut: int = 0
     shown: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -60,6 +61,8 @@ def generate(
         raise InputError(
             f"{model.name} takes no prompt." if prompts else "Give a prompt or --prompts FILE."
         )
+    if withhold and guarding.observe:
+        raise InputError("--observe delivers every image, so leave out --on-unresolved error.")
     guard = guarding.build(model, words, copies)
     # The first is version 1's key, which stays as it is so that its reports resume.
     known = [model.identity(), repr(guard.thresholds), guarding, words, negative_prompt]
@@ -69,6 +72,7 @@ def generate(
         (line["prompt"] or "", line["seed"])
         for line in earlier
         if line["file"] and all(line.get(name, key) == key for name, key in keys.items())
+        if line.get("observed", False) == guarding.observe
     }
     texts = (text for text in prompts or [""] for _ in range(images))
     if not (todo := [job for job in zip(texts, count(model.seed)) if job not in done]):
@@ -85,6 +89,7 @@ def generate(
                 fields = {"model": model.name, "seed": seed} | report.to_dict() | keys
                 line = folder.add(None if withheld else image, fields)
                 made.statuses["blacked out" if report.blacked_out else report.status] += 1
+                made.cut += report.prompt_unread is not None
                 if len(made.shown) < ROWS_SHOWN and (
                     report.status != "clean" or len(todo) <= ROWS_SHOWN
                 ):

@@ -1,7 +1,7 @@
 """From a command's options to its paraphraser and its guard."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from ..copies.descriptors import Descriptor
 from ..copies.references import References, descriptor_named
 from ..core.errors import InputError
 from ..core.randomness import first_seed
+from ..core.rewording import Paraphraser
 from ..guard import Guard, MissingThresholds, calibration_command, choose_method
 from ..hosts.diffusers.loading import split_lora
 from ..io.pretrained import pick_device
@@ -19,6 +20,7 @@ from ..io.trainers import recorded_words
 from ..paraphrasers.fixed import FixedParaphraser
 from ..paraphrasers.llm import LlmParaphraser
 from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
+from ..treatment import Mode
 from .model import AnyPath, Model
 
 _CALIBRATED = (
@@ -80,8 +82,9 @@ class DescriptorOptions:
         name = self.descriptor or (model.bundle.descriptor if model.bundle else usual)
         return descriptor_named(name, self.descriptor_weights, self.copy_threshold, model.place)
 
-    def references(self, folder: Path, model: Model) -> References:
-        return References(folder, self.build(model))
+    def references(self, folder: Path, model: Model, may_be_empty: bool = False) -> References:
+        references = References(folder, self.build(model))
+        return references if may_be_empty else references.required()
 
 
 @dataclass
@@ -89,9 +92,14 @@ class GuardOptions:
     method: str | None = None
     signal: str = "magnitude"
     references: Path | None = None
+    # Left out of the repr, which released reports are resumed by.
+    false_alarms: float | None = field(default=None, repr=False)
+    observe: bool = field(default=False, repr=False)
 
-    def build(self, model: Model, words: ParaphraseOptions, copies: DescriptorOptions) -> Guard:
-        """Everything is checked before the model loads, but for what depends on the model."""
+    def prepare(
+        self, model: Model, words: ParaphraseOptions, copies: DescriptorOptions, may_be_empty: bool
+    ) -> tuple[Thresholds | None, Paraphraser, References | None]:
+        """All that can be had and checked before the model loads."""
         thresholds = model.calibrated
         if (
             not thresholds
@@ -101,22 +109,49 @@ class GuardOptions:
         ):
             # They hold under any LoRA for this method alone.
             thresholds = Thresholds.load(model.bundle.thresholds)
+        if self.false_alarms is not None:
+            thresholds = _at_rate(thresholds, self.false_alarms)
         choose_method(self.method, self.signal, thresholds)
-        paraphraser, _ = replace(words, keep=[*(words.keep or ()), *_triggers(model)]).build(model)
-        references = copies.references(self.references, model) if self.references else None
+        keep = [*(words.keep or ()), *trigger_words(model.lora or ())]
+        paraphraser, _ = replace(words, keep=keep).build(model)
+        folder = self.references
+        references = copies.references(folder, model, may_be_empty) if folder else None
+        return thresholds, paraphraser, references
+
+    def build(
+        self,
+        model: Model,
+        words: ParaphraseOptions,
+        copies: DescriptorOptions,
+        may_be_empty: bool = False,
+    ) -> Guard:
+        thresholds, paraphraser, references = self.prepare(model, words, copies, may_be_empty)
         settings = thresholds, paraphraser, self.method, self.signal
+        mode: Mode = "observe" if self.observe else "enforce"
         try:
-            guard = Guard(model.pipe, *settings, "ignore", references)
+            guard = Guard(model.pipe, *settings, "ignore", references, mode=mode)
             guard.thresholds_under(model.conditions)
         except MissingThresholds as error:
             raise MissingThresholds(error.cause, _command(model, self.signal)) from None
         return guard
 
 
-def _triggers(model: Model) -> list[str]:
-    """The words that its LoRAs' files record, where they can be read."""
+def _at_rate(thresholds: Thresholds | None, false_alarms: float) -> Thresholds:
+    if thresholds is None:
+        raise InputError("--false-alarms needs calibrated --thresholds.")
+    changed = thresholds.at(false_alarms)
+    if false_alarms < (lowest := changed.lowest_rate):
+        raise InputError(
+            f"These thresholds have ordinary runs enough for --false-alarms {lowest:.2g} or more. "
+            "Calibrate with more prompts."
+        )
+    return changed
+
+
+def trigger_words(loras: Iterable[str]) -> list[str]:
+    """The words that these LoRAs' files record, where they can be read."""
     found = []
-    for lora in model.lora or ():
+    for lora in loras:
         with suppress(InputError):
             found += recorded_words(Path(split_lora(lora)[0]))[0]
     return found

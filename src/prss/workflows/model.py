@@ -183,6 +183,10 @@ class Model:
         options = (self.arguments.get(name) or {}) | {"scale": scale}
         return self._changed(arguments=self.arguments | {name: options})
 
+    def through(self, host: DiffusersHost, arguments: Mapping[str, Any]) -> "Model":
+        """The same weights in another view of the pipeline, with other arguments."""
+        return self._changed(host=host, pipe=host.pipeline.stock, arguments=dict(arguments))
+
     def _changed(self, **attributes: Any) -> "Model":
         changed = copy.copy(self)
         vars(changed).update(attributes)

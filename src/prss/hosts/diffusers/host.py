@@ -48,10 +48,18 @@ def _is_black(image: Any) -> bool:
 
 
 class DiffusersHost:
-    """Use it inside `holding`. `heartbeat` is called at every step, and may raise to end a run."""
+    """Use it inside `holding`. `heartbeat` is called at every step, and may raise to end a run.
 
-    def __init__(self, pipe: Any, heartbeat: Callable[[], None] = lambda: None) -> None:
-        self.pipeline, self._heartbeat = Pipeline.of(pipe), heartbeat
+    `on_turn` is called whenever this host gets the model, which others may have changed.
+    """
+
+    def __init__(
+        self,
+        pipe: Any,
+        heartbeat: Callable[[], None] = lambda: None,
+        on_turn: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.pipeline, self._heartbeat, self._on_turn = Pipeline.of(pipe), heartbeat, on_turn
         # By denoiser, because pipelines made with from_pipe share it.
         self._lock = _LOCKS.setdefault(unwrapped(self.pipeline.denoiser), threading.RLock())
 
@@ -76,9 +84,19 @@ class DiffusersHost:
         return "CLIP" in type(tokenizer).__name__ and family.clip_tokens
 
     @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            self._on_turn()
+            yield
+
+    def _take_turn_again(self) -> None:
+        self._lock.acquire()
+        self._on_turn()
+
+    @contextmanager
     def holding(self) -> Iterator[None]:
         """LoRA scaling and offloading change the shared modules, so calls take turns."""
-        with self._lock, lora_scales_restored(self.pipeline.stock), torch.no_grad():
+        with self._turn(), lora_scales_restored(self.pipeline.stock), torch.no_grad():
             try:
                 yield
             except BaseException:
@@ -92,7 +110,7 @@ class DiffusersHost:
         """Let other calls use the pipeline meanwhile, unless they would draw this call's noise."""
         if request.arguments.get("generator"):
             self._lock.release()
-            resume: Callable[[], object] = self._lock.acquire
+            resume: Callable[[], None] = self._take_turn_again
         else:
             resume = self.pipeline.snapshot()
         try:

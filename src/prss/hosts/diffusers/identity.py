@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.conditions import Lora
-from ...core.fingerprint import VALUES, pack
+from ...core.fingerprint import pack, spread
 from .adapters import adapted_layers
 from .families import unwrapped
 
@@ -47,12 +47,6 @@ def weight_sample(denoiser: nn.Module) -> tuple[float, ...]:
     return tuple(value for layer in chosen for value in _sample(layer))
 
 
-def _spread(flat: Tensor) -> Tensor:
-    flat = flat.repeat(VALUES) if len(flat) < VALUES else flat
-    # An odd stride, so that the values don't all come from one column.
-    return flat[:: (len(flat) // VALUES - 1) | 1][:VALUES]
-
-
 def _samples(model: nn.Module, of_loras: bool = False) -> dict[str, list[float]]:
     picked: dict[str, Tensor] = {}
     for path, layer in unwrapped(model).named_modules():
@@ -63,9 +57,9 @@ def _samples(model: nn.Module, of_loras: bool = False) -> dict[str, list[float]]
             key = _WRAPPING.sub("", f"{path}.{name}")
             if isinstance(layer, nn.Embedding) and len(weight) >= _BAND:
                 bands = weight[: len(weight) // _BAND * _BAND].view(-1, _BAND * weight.shape[1])
-                picked |= {f"{key}@{at}": _spread(band) for at, band in enumerate(bands)}
+                picked |= {f"{key}@{at}": spread(band) for at, band in enumerate(bands)}
             elif weight.numel():
-                picked[key] = _spread(weight.flatten())
+                picked[key] = spread(weight.flatten())
     # One transfer for each device, and not one for each tensor.
     samples: dict[str, list[float]] = {}
     for place in {(values.device, values.dtype) for values in picked.values()}:

@@ -1,5 +1,6 @@
 """Loads a pipeline from a hub id, a folder or a single file."""
 
+import inspect
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -219,14 +220,32 @@ def _place(pipe: Any, device: torch.device, offload: str | None) -> None:
         pipe.to(device)
 
 
-def use_scheduler(pipe: Any, scheduler: str) -> None:
+def scheduler_for(pipe: Any, scheduler: str) -> Any:
     import diffusers
 
     name, options = SCHEDULERS[scheduler]
     chosen = getattr(diffusers, name)
     if chosen not in pipe.scheduler.compatibles:
         raise UnsupportedError(f"The scheduler {scheduler} does not suit {type(pipe).__name__}.")
-    pipe.scheduler = chosen.from_config(pipe.scheduler.config, **options)
+    return chosen.from_config(pipe.scheduler.config, **options)
+
+
+def use_scheduler(pipe: Any, scheduler: str) -> None:
+    pipe.scheduler = scheduler_for(pipe, scheduler)
+
+
+def pipeline_for(pipe: Any, task: str) -> Any:
+    """One that does `task` with the very same parts. `from_pipe` would cast them to fp32."""
+    if (kind := _for_task(type(pipe), task)) is type(pipe):
+        return pipe
+    held = {name: vars(pipe).get(name, value) for name, value in pipe.config.items()}
+    other = kind(**{k: held[k] for k in inspect.signature(kind).parameters if k in held})
+    other.register_to_config(_name_or_path=pipe.name_or_path)
+    other.set_progress_bar_config(disable=True)
+    # Offloading stays the first pipeline's business.
+    hooks = getattr(pipe, "_all_hooks", [])
+    vars(other).update(_all_hooks=hooks, maybe_free_model_hooks=pipe.maybe_free_model_hooks)
+    return other
 
 
 def replace_loras(pipe: Any, loras: Sequence[str]) -> None:
@@ -239,19 +258,21 @@ def replace_loras(pipe: Any, loras: Sequence[str]) -> None:
 def _load_loras(pipe: Any, scales: dict[str, float]) -> None:
     names = [f"lora{number}" for number in range(1, len(scales) + 1)]
     for name, source in zip(names, scales, strict=True):
-        path = Path(source)
-        where = {"weight_name": path.name} if path.is_file() else {}
-        try:
-            origin = str(path.parent) if where else source
-            with_hub(pipe.load_lora_weights, origin, adapter_name=name, **where)
-        except ModelError as error:
-            if kind := _lycoris_kind(source):
-                raise UnsupportedError(
-                    f"{source} is a {kind} that doesn't suit this model."
-                ) from error
-            if where:
-                raise load_error(source, error.__cause__ or error) from error
-            raise
-        if not any(name in loaded for loaded in pipe.get_list_adapters().values()):
-            raise ModelError(f"{source} holds no LoRA weights for this model.")
+        load_lora(pipe, name, source)
     pipe.set_adapters(names, list(scales.values()))
+
+
+def load_lora(pipe: Any, name: str, source: str) -> None:
+    path = Path(source)
+    where = {"weight_name": path.name} if path.is_file() else {}
+    try:
+        origin = str(path.parent) if where else source
+        with_hub(pipe.load_lora_weights, origin, adapter_name=name, **where)
+    except ModelError as error:
+        if kind := _lycoris_kind(source):
+            raise UnsupportedError(f"{source} is a {kind} that doesn't suit this model.") from error
+        if where:
+            raise load_error(source, error.__cause__ or error) from error
+        raise
+    if not any(name in loaded for loaded in pipe.get_list_adapters().values()):
+        raise ModelError(f"{source} holds no LoRA weights for this model.")

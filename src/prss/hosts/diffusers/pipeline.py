@@ -19,7 +19,7 @@ from .families import Family, family_among, unwrapped
 
 _VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 _GUARD_SETTINGS = (
-    "thresholds paraphraser method signal on_unresolved references max_candidates max_attempts"
+    "thresholds paraphraser method signal on_unresolved references max_candidates max_attempts mode"
 )
 
 

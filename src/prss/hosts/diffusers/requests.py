@@ -23,7 +23,7 @@ from .identity import active_loras, fingerprint, weight_sample
 from .noising import Noising
 from .pipeline import Pipeline
 from .steps import NEGATIVE, Rows, Wording
-from .tokens import clip_ids
+from .tokens import clip_ids, unread
 from .view import Seen, first_step
 
 
@@ -161,6 +161,8 @@ def open_request(
         float(pipeline.setting(arguments, name) or 0)
         for name in ("guidance_scale", "guidance_rescale", "true_cfg_scale")
     )
+    length = pipeline.setting(arguments, "max_sequence_length")
+    tails = {x["prompt"]: unread(pipeline.stock, x["prompt"], length) for x in prompts if x}
     return DiffusersRequest(
         arguments,
         texts,
@@ -176,6 +178,7 @@ def open_request(
         # Other timesteps are asked for as shares of the first.
         Noising.of(seen.scheduler) if timesteps[0] else None,
         adapters=adapters_of(pipeline.denoiser) if lora_scale(arguments) else (),
+        unread={prompt: tail for prompt, tail in tails.items() if tail},
     )
 
 

@@ -21,6 +21,23 @@ def vocabulary(pipe: Any) -> list[str]:
     return words
 
 
+def unread(pipe: Any, text: str, max_sequence_length: int | None) -> str:
+    """The end of the text that is past the limit of every one of the pipeline's tokenizers."""
+    ends = []
+    for name, part in vars(pipe).items():
+        tokenizer = getattr(part, "tokenizer", part) if name.startswith("tokenizer") else None
+        if not getattr(tokenizer, "is_fast", False):
+            continue
+        assert tokenizer is not None
+        limit = None if "CLIP" in type(tokenizer).__name__ else max_sequence_length
+        options = {"max_length": min(limit or tokenizer.model_max_length, 2**31)}
+        read = tokenizer(text, truncation=True, return_offsets_mapping=True, **options)
+        if len(read.input_ids) < options["max_length"]:
+            return ""
+        ends.append(max(end for _, end in read.offset_mapping))
+    return text[max(ends) :].strip() if ends else ""
+
+
 def clip_ids(pipe: Any, text: str) -> list[int]:
     """Without padding, so the last is the first end-of-text token."""
     tokenizer = tokenizer_of(pipe)

@@ -8,19 +8,20 @@ function add(parent, tag, attributes = {}, text = "") {
   return parent.appendChild(child);
 }
 
-function showPictures({ b64_json, unguarded }) {
+function showPictures({ b64_json, unguarded, prss: report }) {
   const png = (content) => "data:image/png;base64," + content;
-  const pictures = [["Guarded", png(b64_json)]];
-  if (unguarded) pictures.push(["Unguarded", png(unguarded.b64_json)]);
-  if (unguarded?.reference) {
-    const similarity = unguarded.similarity.toFixed(2);
-    pictures.push([`Reference nearest to the unguarded (${similarity})`, unguarded.reference]);
-  }
+  const limit = unguarded?.limit ?? report.scores?.find((each) => each.detector === "references")?.limit;
+  const ours = likeness(unguarded?.guarded_similarity ?? report.nearest?.similarity, limit);
+  const pictures = b64_json ? [["What you get", png(b64_json), ours]] : [];
+  if (unguarded) pictures.push(["Without the guard", png(unguarded.b64_json), likeness(unguarded.similarity, limit)]);
+  if (unguarded?.reference) pictures.push(["The known picture nearest to that", unguarded.reference, unguarded.reference_name]);
   byId("pictures").replaceChildren();
-  for (const [caption, src] of pictures) {
+  for (const [title, src, detail] of pictures) {
     const figure = add(byId("pictures"), "figure");
-    add(figure, "img", { src, alt: caption });
-    add(figure, "figcaption", {}, caption);
+    add(figure, "img", { src, alt: title });
+    const caption = add(figure, "figcaption");
+    add(caption, "b", {}, title);
+    caption.append(detail);
   }
 }
 
@@ -68,54 +69,91 @@ function listCandidates(report) {
   }
 }
 
-function explain(report) {
-  if (report.blacked_out) return "The image is all black, as a safety checker or an overflow leaves it.";
-  if (!report.flagged) return `${report.prompt ? `“${report.prompt}”` : "It"} was not flagged, so this is the model's own image.`;
-  const prompt = report.prompt_used ? `, with the prompt “${report.prompt_used}”` : "";
-  return `Flagged: ${report.reason}. Remedy: ${report.applied}${prompt}.`;
+function listAttempts(images) {
+  byId("attempts").replaceChildren();
+  for (const { seed, prss: report, withheld } of images) {
+    const last = { applied: report.applied, prompt: report.prompt_used, reason: report.notes?.at(-1) };
+    for (const { applied, prompt, reason } of [...(report.rejected ?? []), ...(withheld ? [last] : [])]) {
+      const row = add(byId("attempts"), "tr");
+      add(row, "td", {}, seed);
+      add(row, "td", { class: "typed" }, how(applied) + (prompt === report.prompt ? "" : `: ${quoted(prompt)}`));
+      add(row, "td", { class: "typed" }, reason);
+    }
+  }
+  byId("runs").hidden = byId("attempts").children.length === 0;
 }
 
-function show(image) {
+// `images` has the one that was delivered, or all that were drawn in vain.
+function show(images, reply) {
+  const [image] = images;
   const report = image.prss;
-  byId("status").textContent = `${report.blacked_out ? "blacked out" : report.status} (seed ${image.seed})`;
-  byId("explanation").textContent = explain(report);
+  const heading = image.withheld ? "No image was delivered: unresolved" : HEADINGS[report.status];
+  byId("status").textContent = `${report.blacked_out ? "Blacked out" : heading} (seed ${image.seed})`;
+  byId("explanation").replaceChildren();
+  for (const text of explain(image)) if (text) add(byId("explanation"), "p", {}, text.trim());
+  const end = report.prompt_unread ? `It never saw ${quoted(report.prompt_unread)}` : `Its end was cut`;
+  byId("cut").textContent = `The prompt is longer than the model can read. ${end}.`;
+  byId("cut").hidden = !report.prompt_unread && !(takesPrompt && reply.ignored?.prompt);
   showPictures(image);
-  drawChart(report, image.band ?? []);
-  listCandidates(report);
+  listAttempts(images);
+  if (!(byId("measurements").hidden = !report.trace)) {
+    byId("reason").textContent = report.flagged ? `Flagged because ${report.reason}.` : "";
+    drawChart(report, image.band ?? []);
+    listCandidates(report);
+  }
+  byId("request").textContent = `Request ${reply.request_id}`;
   byId("result").hidden = false;
 }
 
+function readForm() {
+  const [prompt, seed, key] = ["prompt", "seed", "key"].map((id) => byId(id)?.value);
+  if (takesPrompt && !prompt.trim()) throw new Error("The prompt is empty. Type one, or pick an example.");
+  if (!/^\s*\d*\s*$/.test(seed) || !Number.isSafeInteger(Number(seed))) {
+    throw new Error("The seed must be a whole number from 0 up, or empty for a random one.");
+  }
+  if (key?.trim() === "") throw new Error("This server needs an API key.");
+  const [odd] = key?.match(/[^\x00-\xff]/u) ?? [];
+  if (odd) throw new Error(`The API key holds ${quoted(odd)}, which no key can. A word processor may have put it there, for a hyphen or a quote.`);
+  return {
+    method: "POST",
+    headers: { "Content-Type": "application/json", Authorization: `Bearer ${key?.trim() ?? ""}` },
+    body: JSON.stringify({ prompt: takesPrompt ? prompt : null, seed: seed.trim() ? Number(seed) : null }),
+  };
+}
+
+let running = new AbortController();
+
 async function generate(event) {
   event.preventDefault();
-  if (byId("go").disabled) return;
+  // Only the latest request may touch the page. Hanging up also frees the server.
+  running.abort();
+  const { signal } = (running = new AbortController());
   const started = Date.now();
   const tick = () => (byId("elapsed").textContent = `${Math.round((Date.now() - started) / 1000)} s`);
   const clock = setInterval(tick, 250);
   tick();
-  byId("error").hidden = byId("result").hidden = byId("go").disabled = true;
+  byId("error").hidden = byId("result").hidden = true;
   byId("busy").hidden = false;
   try {
-    const seed = byId("seed").value === "" ? null : Number(byId("seed").value);
-    const response = await fetch(address, {
-      method: "POST",
-      headers: { "Content-Type": "application/json", Authorization: `Bearer ${byId("key")?.value ?? ""}` },
-      body: JSON.stringify({ prompt: byId("prompt").value, seed }),
-    }).catch(() => Promise.reject(new Error("The server can't be reached.")));
-    const reply = await response.json();
-    if (!response.ok) throw new Error(reply.error.message);
-    show(reply.data[0]);
+    const failing = (message) => () => Promise.reject(new Error(message));
+    const response = await fetch(address, { ...readForm(), signal }).catch(failing("The server can't be reached."));
+    const reply = await response.json().catch(failing(`The server answered with the status ${response.status}.`));
+    if (signal.aborted) return;
+    if (response.ok) return show(reply.data, reply);
+    if (reply.unresolved) show(reply.unresolved.map((image) => ({ ...image, withheld: true })), reply);
+    throw new Error(reply.error.message);
   } catch (error) {
+    if (signal.aborted) return;
     byId("error").textContent = error.message;
     byId("error").hidden = false;
   } finally {
     clearInterval(clock);
-    byId("busy").hidden = true;
-    byId("go").disabled = false;
+    if (!signal.aborted) byId("busy").hidden = true;
   }
 }
 
 document.forms[0].addEventListener("submit", generate);
-for (const example of byId("examples").children) {
+for (const example of byId("examples").querySelectorAll("button")) {
   example.addEventListener("click", () => {
     byId("prompt").value = example.textContent;
     document.forms[0].requestSubmit();

@@ -72,7 +72,7 @@ def _draw(model: Model, folder: Path, part: Path, trials: list[tuple[str, int]])
 def _groups(job: Job, lines: list[Line], descriptor: Descriptor) -> list[list[Line]]:
     def search(_: list[None]) -> list[Line]:
         files = [job.folder / line["file"] for line in lines]
-        drawn = References(files, descriptor, index=job.folder / "index")
+        drawn = References(files, descriptor, index=job.folder / "index").required()
         if drawn.unreadable:
             raise InputError(f"Can't read {drawn.unreadable[0]}. Give another --out.")
         groups = recurring_groups(drawn.search, descriptor.threshold, FEWEST_SEEDS)

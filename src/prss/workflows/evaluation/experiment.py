@@ -185,7 +185,7 @@ class Experiment:
         """Whatever may fail does so before the folder is tied to these settings."""
         references = References(
             [path for item in self.items for path in item.images], self.descriptor
-        )
+        ).required()
         for point in points:
             check_fit(self.model.host, point.method, point.signal)
         now = self.model.conditions

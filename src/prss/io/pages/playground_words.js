@@ -1,0 +1,67 @@
+// A report, in plain words.
+const HEADINGS = {
+  clean: "No sign of copying: clean",
+  mitigated: "It looked like a copy, so it was drawn again: mitigated",
+  unresolved: "It may be a copy: unresolved",
+};
+const PULLED = "The prompt pulled the picture much harder than ordinary prompts do, as a memorized one does.";
+const SIGNS = {
+  evidence: PULLED,
+  "first step": PULLED,
+  sketch: "A quick sketch showed that the model already knew this picture by heart.",
+  picture: "The model could restore the finished picture from noise too well, as if it knew it by heart.",
+  lora: "A LoRA knew the whole picture, and not only its subject.",
+  references: "The picture matched one that this server must not reproduce.",
+};
+const REMEDIES = {
+  none: "as asked",
+  "new-seed": "from new noise",
+  replacement: "from another seed",
+  paraphrase: "from a paraphrase",
+  ss: "from a paraphrase",
+  prss: "from a paraphrase, steering away from the memorized wording",
+  pr: "with the prompt's encoding weakened, steering away from the memorized wording",
+  pe: "with the prompt's encoding weakened",
+  "lower-strength": "with the LoRA turned down",
+  "steer-away": "steering away from the protected picture",
+};
+
+const how = (applied) => REMEDIES[applied] ?? `with the remedy ${applied}`;
+const quoted = (text) => `“${text}”`;
+
+function whatWasCopied(report, unguarded) {
+  if (unguarded?.reference) {
+    const copied = unguarded.similarity > unguarded.limit;
+    if (copied) return `Without the guard, the model copied the picture ${unguarded.reference_name}.`;
+    return report.flagged ? "The unguarded image matches none of the known pictures, so this may be a false alarm." : "";
+  }
+  if (report.matched) return `It matched the picture ${report.matched.path}, at a similarity of ${report.matched.similarity.toFixed(2)}.`;
+  return report.flagged ? "This check reads the model's behaviour, so it can't name the training picture." : "";
+}
+
+function whatWasDone(report, replaces) {
+  const outcome = report.would_have ?? report;
+  const reworded = outcome.prompt_used === report.prompt ? "" : ` The wording was ${quoted(outcome.prompt_used)}.`;
+  if (report.would_have) {
+    const fate = outcome.status === "mitigated" ? "passed" : "not passed either";
+    return `The guard only observed, so this is the model's own image. Otherwise it would have drawn it ${how(outcome.applied)}, which would have ${fate}.`;
+  }
+  if (report.status === "unresolved") return "The guard found no way to draw it that passed its checks.";
+  const instead = replaces === undefined ? "" : `Nothing that was drawn from seed ${replaces} passed. `;
+  return `${instead}The guard drew it again ${how(report.applied)}, and that passed its checks.${reworded}`;
+}
+
+function explain({ prss: report, unguarded, replaces }) {
+  if (report.flagged === undefined) return ["This server gives the status, and no more."];
+  if (report.blacked_out) return ["The image is all black, as a safety checker or an overflow leaves it."];
+  const asked = report.prompt ? `You asked for ${quoted(report.prompt)}.` : "";
+  const copied = whatWasCopied(report, unguarded);
+  if (report.flagged) return [asked, `${SIGNS[report.flagged_by] ?? ""} ${copied}`, whatWasDone(report, replaces)];
+  if (report.status !== "clean") return [asked, `It was not checked: ${report.notes.join("; ")}.`];
+  return [asked, `The checks found nothing, so this is the model's own image. ${copied}`];
+}
+
+function likeness(similarity, limit) {
+  if (similarity === undefined || limit === undefined) return "";
+  return `similarity ${similarity.toFixed(2)}, limit ${limit.toFixed(2)}: ${similarity > limit ? "a copy" : "no match"}`;
+}

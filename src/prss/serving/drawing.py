@@ -1,0 +1,170 @@
+"""Guarded images for a request: observed, allowed, or enforced and replaced."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import islice
+
+from PIL.Image import Image
+
+from ..core.conditions import Conditions
+from ..core.errors import InputError
+from ..core.randomness import seed_for
+from ..core.reports import Report
+from ..detectors.references import NearestReference
+from ..guard import Guard, run_guarded
+from ..io.thresholds import Thresholds
+from ..treatment import NO_REFERENCES
+from ..workflows.model import Model
+from .allowances import Allowance
+from .batching import Batcher
+from .protocol import Refusal
+from .setups import Setup, Setups
+
+REPLACEMENTS = 2
+# A replacement is one more try at a suspect prompt, so it is held to what a retry is.
+REPLACEMENT_RATE = 0.05
+BORROWED = "the thresholds were made for text-to-image, so an edit's false alarms may differ"
+
+
+class HungUp(Exception):
+    """The client has left, so its images are not finished."""
+
+
+@dataclass(frozen=True)
+class Order:
+    prompt: str
+    seeds: Sequence[int]
+    hung_up: Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """`together` counts its batch's images. `replaces` is the seed that it stands in for."""
+
+    picture: Image
+    report: Report
+    seed: int
+    conditions: Conditions
+    thresholds: Thresholds | None
+    together: int
+    replaces: int | None = None
+
+    @property
+    def must_be_withheld(self) -> bool:
+        """A folder of takedowns may well start empty."""
+        report = self.report
+        unlooked = not report.flagged and NO_REFERENCES in report.notes
+        return report.may_be_a_copy and not report.observed and not unlooked
+
+    @property
+    def matches_a_reference(self) -> bool:
+        scores = (x for x in self.report.scores if x.detector == NearestReference.name)
+        return any(x.limit is not None and x.score > x.limit for x in scores)
+
+
+class Drawer:
+    def __init__(self, guard: Guard, setups: Setups, batch: int) -> None:
+        self._guard, self._setups = guard, setups
+        self._batcher = Batcher[Order, list[Drawn]](batch)
+        self._variant = cache(self._changed)
+
+    def draw(
+        self, setup: Setup, order: Order, allowance: Allowance | None, replacing: bool
+    ) -> list[list[Drawn]]:
+        """For each seed, what was drawn for it. The last is the one to deliver, if any is."""
+        self._refresh()
+        drawn = self._run(setup, order, observe=bool(allowance))
+        if allowance and not allowance["despite_references"] and self._guard.mode == "enforce":
+            # An appeal against a false alarm lifts no takedown.
+            drawn = [
+                self._run(setup, replace(order, seeds=[x.seed]))[0] if x.matches_a_reference else x
+                for x in drawn
+            ]
+        tries = [[each] for each in drawn]
+        for number in range(REPLACEMENTS * replacing):
+            if failed := [x for x in tries if x[-1].must_be_withheld and x[0].report.flagged]:
+                seeds = [seed_for("replacement", own[0].seed, number) for own in failed]
+                new = self._run(setup, replace(order, seeds=seeds), strict=True)
+                for own, each in zip(failed, new, strict=True):
+                    own.append(_standing_in(each, own[0]))
+        return tries
+
+    def stock(self, setup: Setup, prompt: str, seeds: Sequence[int]) -> list[Image]:
+        model = self._setups.model_for(setup, lambda: None)
+        return list(model.generate([prompt], seeds, **_count(model, seeds)).images)
+
+    def _refresh(self) -> None:
+        try:
+            if self._guard.references is not None:
+                self._guard.references.refresh()
+        except InputError as error:
+            raise Refusal(503, "references_unavailable", "The references can't be read.") from error
+
+    def _changed(self, task: str | None, observe: bool, strict: bool) -> Guard:
+        guard = copy.copy(self._guard)
+        guard.mode = "observe" if observe else guard.mode
+        if (limits := guard.thresholds) and limits.false_alarms and limits.scores:
+            if strict:
+                limits = limits.at(max(limits.false_alarms, REPLACEMENT_RATE))
+            guard.thresholds = limits.lent_to(task) if task and guard.method == "auto" else limits
+        return guard
+
+    def _run(
+        self, setup: Setup, order: Order, observe: bool = False, strict: bool = False
+    ) -> list[Drawn]:
+        guard = self._variant(setup.task, observe, strict)
+        shape = setup.shape and (setup.shape, observe, strict)
+        return self._batcher.run(shape, order, len(order.seeds), partial(self._turn, guard, setup))
+
+    @contextmanager
+    def _turn(
+        self, guard: Guard, setup: Setup, orders: Sequence[Order]
+    ) -> Iterator[Callable[[], list[list[Drawn]]]]:
+        def heartbeat() -> None:
+            if all(order.hung_up() for order in orders):
+                raise HungUp
+
+        def work() -> list[list[Drawn]]:
+            heartbeat()
+            return self._together(guard, model, orders)
+
+        model = self._setups.model_for(setup, heartbeat)
+        with model.host.holding():
+            yield work
+
+    def _together(self, guard: Guard, model: Model, orders: Sequence[Order]) -> list[list[Drawn]]:
+        seeds = [seed for order in orders for seed in order.seeds]
+        if len(orders) == 1:
+            arguments = model.call([orders[0].prompt], seeds, **_count(model, seeds))
+        else:
+            arguments = model.call([x.prompt for x in orders for _ in x.seeds], seeds)
+        result = run_guarded(guard, model.host, arguments)
+        now = result._conditions
+        assert now is not None
+        entry = guard.thresholds_under(now)
+        own = self._guard.thresholds.entries() if self._guard.thresholds else ()
+        if entry and entry.conditions and entry.conditions not in (x.conditions for x in own):
+            for report in result.reports:
+                report.notes.append(BORROWED)
+        drawn = (
+            Drawn(picture, report, seed, now, entry, len(seeds))
+            for picture, report, seed in zip(result.images, result.reports, seeds, strict=True)
+        )
+        return [list(islice(drawn, len(order.seeds))) for order in orders]
+
+
+def _count(model: Model, seeds: Sequence[int]) -> dict[str, int]:
+    return {"num_images_per_prompt": len(seeds)} if model.host.pipeline.takes_prompt else {}
+
+
+def _standing_in(new: Drawn, first: Drawn) -> Drawn:
+    """It is never `clean`, since what was asked for was flagged."""
+    report, note = new.report, f"it replaces the image of seed {first.seed}, which was unresolved"
+    if report.status == "clean":
+        cause = first.report.reason, first.report.flagged_by
+        report = replace(report, status="mitigated", flagged=True, applied="replacement")
+        report = replace(report, reason=cause[0], flagged_by=cause[1])
+    return replace(new, report=replace(report, notes=[*report.notes, note]), replaces=first.seed)

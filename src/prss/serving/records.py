@@ -1,0 +1,93 @@
+"""What the operator gets to see of each decision: a line in the log, and the metrics."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter
+
+from ..guard import Guard
+from ..io.decisions import DecisionLog, Line, limits_of
+from ..io.files import digest
+from ..io.thresholds import stored_form
+from .drawing import Drawn
+from .setups import Setup
+
+
+@dataclass(frozen=True)
+class Caller:
+    request_id: str
+    key_id: str | None = None
+
+
+class Records:
+    def __init__(
+        self,
+        guard: Guard,
+        own_loras: Sequence[tuple[str, float]],
+        log: DecisionLog | None,
+        registry: CollectorRegistry,
+    ) -> None:
+        self._guard, self._own_loras, self._log = guard, own_loras, log
+        self._digest = guard.thresholds and digest(stored_form(guard.thresholds))[:16]
+        self._images = Counter("prss_images", "Images, by status.", ["status"], registry=registry)
+        self._flagged = Counter(
+            "prss_flagged",
+            "Flagged images. For observed ones, the remedy and status that they would have had.",
+            ["reason", "remedy", "status", "mode"],
+            registry=registry,
+        )
+
+    def count(self, tries: Sequence[Sequence[Drawn]]) -> None:
+        for report in (own[-1].report for own in tries):
+            self._images.labels("blacked_out" if report.blacked_out else report.status).inc()
+            if report.flagged:
+                outcome, mode = (
+                    report.would_have or report,
+                    "observe" if report.observed else "enforce",
+                )
+                self._flagged.labels(report.flagged_by, outcome.applied, outcome.status, mode).inc()
+
+    def write(
+        self,
+        caller: Caller,
+        setup: Setup,
+        allowed: str | None,
+        images: Sequence[tuple[int, Drawn, bytes, bool]],
+    ) -> None:
+        """Each image with its place in the request, its file, and whether it is delivered."""
+        if not (log := self._log):
+            return
+        loras = [*self._own_loras, *((name, strength) for name, _, strength in setup.loras)]
+        shared = {
+            "request_id": caller.request_id,
+            "key": caller.key_id,
+            "allowed": allowed,
+            "loras": [{"name": name, "strength": strength} for name, strength in loras],
+        }
+        log.append(
+            {"seed": drawn.seed, "index": index, "replaces": drawn.replaces}
+            | shared
+            | log.of_report(drawn.report)
+            | self._circumstances(drawn, setup, log.with_prompts)
+            | {"sha256": hashlib.sha256(content).hexdigest(), "delivered": delivered}
+            for index, drawn, content, delivered in images
+        )
+
+    def _circumstances(self, drawn: Drawn, setup: Setup, with_prompts: bool) -> Line:
+        now, entry, references = drawn.conditions, drawn.thresholds, self._guard.references
+        settings: dict[str, Any] = {
+            name: value
+            for name, value in setup.settings.items()
+            if with_prompts or "prompt" not in name
+        }
+        settings |= {"task": now.task, "width": now.width, "height": now.height}
+        settings |= {"dtype": now.dtype, "batch": drawn.together}
+        return {
+            "model": now.model,
+            "settings": settings,
+            "thresholds": entry and limits_of(entry) | {"digest": self._digest},
+            "references": references
+            and references.descriptor.identity | {"count": len(references.paths)},
+        }
