@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all test-lowest lint testbed
+.PHONY: demo test test-all test-lowest test-replicas test-comfyui lint testbed
 
 demo: $(READY)
 	$(BIN)/prss demo
@@ -17,6 +17,16 @@ test-all: $(READY)
 # The same tests, on the lowest versions that pyproject.toml allows.
 test-lowest: build/lowest/.ready
 	OMP_NUM_THREADS=1 build/lowest/bin/pytest --numprocesses 2 --dist loadfile
+
+# With no network but loopback, since Ray looks for cloud providers' metadata services.
+test-replicas: $(READY)
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable '.[replicas]'
+	OMP_NUM_THREADS=1 unshare --net --map-root-user \
+		sh -c 'ip link set lo up && $(BIN)/pytest -s tests/apart/test_replicas.py'
+
+# COMFYUI is a checkout of it, and COMFYUI_PYTHON a Python with its requirements and prss.
+test-comfyui: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/apart/test_comfyui.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

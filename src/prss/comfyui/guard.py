@@ -1,0 +1,166 @@
+"""The node that goes between a model's loader and any sampler."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import torch
+from comfy import model_management
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from ..copies.references import References
+from ..core.errors import InputError, UnresolvedError
+from ..core.plan import Conditioning
+from ..core.reports import Report, Result
+from ..core.rewording import Paraphraser
+from ..hosts.comfy.host import ComfyHost
+from ..hosts.comfy.sampling import Sampling, encode, holds
+from ..io.decisions import DecisionLog, limits_of
+from ..methods import REFERENCES_ALONE, signal_named
+from ..paraphrasers.fixed import FixedParaphraser
+from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
+from ..treatment import Treatment
+from . import inputs
+from .calibrate import Calibration
+
+STOP, WARN, OBSERVE = MODES = ["stop if unresolved", "warn if unresolved", "observe only"]
+OTHER_TEXT = "the node's prompt is not the sampler's, so no paraphrase was tried"
+
+
+class GuardModel:
+    DESCRIPTION = (
+        "Checks each image as the sampler draws it, and draws it another way if it looks like a "
+        "copy of a training image. It needs thresholds, or references and the VAE. Put it after "
+        "any LoRA loaders."
+    )
+    CATEGORY, FUNCTION, RETURN_TYPES = inputs.CATEGORY, "guard", ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {"model": ("MODEL",), "mode": (MODES,)},
+            "optional": {
+                "thresholds": ("PRSS_THRESHOLDS",),
+                "clip": ("CLIP", {"tooltip": "With the prompt, for paraphrases."}),
+                "vae": ("VAE", {"tooltip": "For references."}),
+                "prompt": inputs.text("The sampler's positive prompt, for paraphrases.", True),
+                "paraphraser": inputs.text(
+                    f"A language model, or a file of paraphrases. Empty: {DEFAULT_MODEL}."
+                ),
+            }
+            | inputs.reference_inputs(),
+            "hidden": {"node": "UNIQUE_ID"},
+        }
+
+    @classmethod
+    def IS_CHANGED(cls, references: str | None = None, **others: Any) -> str:
+        return inputs.folder_state(references)
+
+    def guard(
+        self,
+        model: Any,
+        mode: str = STOP,
+        thresholds: Calibration | None = None,
+        clip: Any = None,
+        vae: Any = None,
+        prompt: str = "",
+        paraphraser: str = "",
+        references: str = "",
+        descriptor: str = "aligned",
+        copy_threshold: float = 0.0,
+        node: str | None = None,
+    ) -> tuple[Any]:
+        if references.strip() and vae is None:
+            raise InputError("References need the vae input, to see the picture.")
+        if not references.strip() and thresholds is None:
+            raise InputError("Connect thresholds from the calibrating node, or give references.")
+        if prompt.strip() and clip is None:
+            raise InputError("A prompt is for paraphrases, which also need the clip input.")
+        known = (
+            inputs.references_in(references, descriptor, copy_threshold)
+            if references.strip()
+            else None
+        )
+        if known and thresholds is None:
+            known.required()
+        text = (prompt, encode(clip, prompt)) if prompt.strip() else None
+        words = _paraphraser(paraphraser.strip()) if text else None
+        wrapper = _Wrapper(mode, thresholds, known, clip, vae, text, words, node)
+        patched = model.clone()
+        patched.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, inputs.KEY)
+        # A function, since ComfyUI copies and casts what else it finds among wrappers.
+        patched.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, inputs.KEY, lambda *x: wrapper(*x))
+        return (patched,)
+
+
+def _paraphraser(name: str) -> Paraphraser:
+    if name and (inputs.path_of(name).is_file() or name.lower().endswith((".jsonl", ".csv"))):
+        return FixedParaphraser.load(inputs.path_of(name))
+    device = str(model_management.text_encoder_device())
+    return LocalParaphraser(name or DEFAULT_MODEL, device, resident=False)
+
+
+def _in_words(report: Report) -> str:
+    if outcome := report.would_have:
+        return f"flagged and left as it is ({report.reason}). It would be {outcome.status}"
+    if report.status == "unresolved":
+        return f"UNRESOLVED, and may be a copy ({report.reason or report.notes[-1]})"
+    if report.status == "clean":
+        return "clean"
+    wording = f': "{report.prompt_used}"' if report.prompt_used != report.prompt else ""
+    return f"flagged ({report.reason}), and drawn again by {report.applied}{wording}"
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    """Takes the place of one whole sampler call."""
+
+    mode: str
+    calibration: Calibration | None
+    references: References | None
+    clip: Any
+    vae: Any
+    text: tuple[str, Conditioning] | None
+    paraphraser: Paraphraser | None
+    node: str | None
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        sampling, calibration = Sampling(*arguments), self.calibration
+        if len(sampling.sigmas) < 2:
+            return sampling.execute(*arguments[1:])
+        prompt = self.text[0] if self.text and holds(sampling.positive, self.text[1]) else None
+        host = ComfyHost(sampling, calibration.empty if calibration else None, self.clip, self.vae)
+        request = host.request(prompt)
+        entry, needs = None, {"with_profile": True, "with_pictures": True}
+        if calibration:
+            limits = calibration.thresholds.lent_to("img2img")
+            entry = limits.select("magnitude", request.conditions, **needs)
+        treatment = Treatment(
+            "auto" if entry else REFERENCES_ALONE,
+            entry,
+            signal_named("magnitude"),
+            self.paraphraser,
+            self.references,
+            "observe" if self.mode == OBSERVE else "enforce",
+        )
+        try:
+            outputs, reports = treatment.run(
+                host, request, [OTHER_TEXT] * bool(self.text and not prompt)
+            )
+        finally:
+            host.close()
+        samples = torch.stack([output.image for output in outputs])
+        stopping = self.mode == STOP and any(report.may_be_a_copy for report in reports)
+        log = DecisionLog(Path(folder_paths.get_output_directory(), "prss-decisions.jsonl"), True)
+        shared = {"seed": sampling.extra_args.get("seed"), "delivered": not stopping}
+        shared |= {"model": request.conditions.model, "thresholds": entry and limits_of(entry)}
+        log.append(shared | {"index": at} | log.of_report(x) for at, x in enumerate(reports))
+        said = [f"Image {at}: {_in_words(report)}." for at, report in enumerate(reports, 1)]
+        said += [f"Note: {OTHER_TEXT}."] * bool(self.text and not prompt)
+        inputs.tell(self.node, "\n".join(said))
+        if stopping:
+            advice = "Reword the prompt, or give the guard its prompt, clip, vae and references."
+            raise UnresolvedError(" ".join([*said, advice]), Result(samples, reports))
+        return samples

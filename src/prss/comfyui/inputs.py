@@ -1,0 +1,61 @@
+"""What the nodes share: their inputs, and the line of text under each."""
+
+import logging
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+from server import PromptServer
+
+from ..copies.descriptors import PRESETS
+from ..copies.references import References
+from ..io.images import state_of
+
+CATEGORY = KEY = "prss"
+
+logger = logging.getLogger("prss")
+
+
+def text(tooltip: str, multiline: bool = False) -> tuple[str, dict[str, Any]]:
+    return "STRING", {"default": "", "tooltip": tooltip, "multiline": multiline}
+
+
+def number(default: float, most: float, tooltip: str) -> tuple[str, dict[str, Any]]:
+    return "FLOAT", {"default": default, "min": 0.0, "max": most, "step": 0.01, "tooltip": tooltip}
+
+
+def reference_inputs() -> dict[str, Any]:
+    return {
+        "references": text(
+            "A folder of pictures not to reproduce: a whole path, or one in input/."
+        ),
+        "descriptor": (list(PRESETS), {"tooltip": "How pictures are compared."}),
+        "copy_threshold": number(0.0, 0.9999, "Above it, a picture is a copy. 0: the usual one."),
+    }
+
+
+def path_of(typed: str) -> Path:
+    # Windows copies a path with quotes around it.
+    return Path(folder_paths.get_input_directory(), Path(typed.strip().strip('"')).expanduser())
+
+
+def folder_state(typed: str | None) -> str:
+    """Tells ComfyUI that a cached result is stale."""
+    return str(state_of(path_of(typed))) if typed and typed.strip() else ""
+
+
+@lru_cache(4)
+def _indexed(folder: Path, descriptor: str, threshold: float) -> References:
+    return References(folder, descriptor, threshold=threshold or None)
+
+
+def references_in(typed: str, descriptor: str, threshold: float) -> References:
+    (references := _indexed(path_of(typed), descriptor, threshold)).refresh()
+    return references
+
+
+def tell(node: str | None, message: str) -> None:
+    logger.info("prss: %s", message)
+    if node is not None:
+        PromptServer.instance.send_progress_text(message, node)

@@ -1,0 +1,209 @@
+"""A ComfyUI sampler call as the loop's host. There is no sampling loop here: the user's runs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from comfy import model_management
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from ...core.conditions import Conditions
+from ...core.equations import finite
+from ...core.errors import UnsupportedError
+from ...core.frame import Guidance, Prompt
+from ...core.host import OnFrame, Output, Request
+from ...core.plan import Conditioning, Plan
+from ...core.randomness import seeded, snapshot
+from ...io.images import UnreadableImage, read_image
+from .sampling import SCALE, Sampling, encode, holds
+from .steps import Rows, Run, Stop
+from .weights import ADAPTER, Weights, fingerprint, loras_of, staying_loaded
+
+# A latent's side in pixels, as ComfyUI's own nodes count it.
+PIXELS = 8
+
+
+def pictures_of(images: Tensor) -> list[Image.Image]:
+    """From ComfyUI's IMAGE, rounded as its own nodes save it."""
+    pixels = (255 * images[..., :3].flatten(0, -4)).clamp(0, 255).byte().cpu().numpy()
+    return [Image.fromarray(each) for each in pixels]
+
+
+def images_of(pictures: Sequence[Image.Image]) -> Tensor:
+    return torch.from_numpy(np.stack([np.array(each) for each in pictures])) / 255
+
+
+class ComfyHost:
+    """For one sampler call. `empty` is the empty prompt, and is needed for thresholds."""
+
+    reads_attention = pads_with_end = False
+
+    def __init__(
+        self, sampling: Sampling, empty: Conditioning | None, clip: Any = None, vae: Any = None
+    ) -> None:
+        self._sampling, self._empty, self._clip, self._vae = sampling, empty, clip, vae
+        self._weights = Weights(sampling.guider.model_patcher)
+        self._rewind = snapshot(None, sampling.noise.device)
+        self._encoded = cache(self._encode)
+
+    @property
+    def starts_from_noise(self) -> bool:
+        return self._sampling.is_plain
+
+    def close(self) -> None:
+        self._weights.at_share(1.0)
+
+    def _encode(self, text: str) -> Conditioning:
+        if not text and self._empty:
+            return self._empty
+        if self._clip is None:
+            raise UnsupportedError("Another prompt can't be encoded without the clip input.")
+        with staying_loaded():
+            return encode(self._clip, text)
+
+    def encode(self, request: Request, texts: Mapping[str, str]) -> Conditioning:
+        return self._encoded(texts["prompt"])
+
+    def request(self, prompt: str | None = None) -> Request:
+        sampling = self._sampling
+        guider, sigmas, noise = sampling.guider, sampling.sigmas, sampling.noise
+        timesteps = [sampling.timestep(sigma) for sigma in sigmas[:-1].tolist()]
+        mixing = sampling.model.model_sampling
+        highest = float(sigmas[0]) >= float(mixing.sigma_max) * (1 - 1e-5)
+        start = mixing.noise_scaling(sigmas[0], noise.clone(), sampling.latent_image, highest)
+        as_asked = partial(self._weights.at_share, 1.0)
+        rows = Rows(sampling, self._encoded, as_asked, sampling.flat(start), float(sigmas[0]))
+        negative, cfg = guider.conds.get("negative"), float(guider.cfg)
+        guided = bool(negative) and not math.isclose(cfg, 1)
+        embedded, patcher = sampling.embedded_guidance, guider.model_patcher
+        conditions = Conditions(
+            type(sampling.model).__name__,
+            (),
+            "text-to-image" if sampling.is_plain else "img2img",
+            noise.shape[-1] * PIXELS,
+            noise.shape[-2] * PIXELS,
+            timesteps[0],
+            len(timesteps),
+            loras := loras_of(patcher),
+            fingerprint(patcher),
+            embedded,
+            str(sampling.model.get_dtype()).removeprefix("torch."),
+        )
+        return Request(
+            {},
+            [{"prompt": prompt} if prompt else {}] * len(noise),
+            [rows.frame(image, sampling.prompt, (), timesteps) for image in range(len(noise))],
+            conditions,
+            Guidance(cfg) if embedded is None else Guidance(embedded, 0, cfg),
+            guided,
+            guided and not (self._empty and holds(negative, self._empty)),
+            adapters=[lora.name for lora in loras],
+        )
+
+    def rehearsal(self, request: Request, guidance: Guidance) -> Request:
+        """Only `restore` heeds it, which is all that the methods on offer here ask."""
+        return replace(request, guidance=guidance)
+
+    def run(
+        self, request: Request, plans: Mapping[int, Plan], on_frame: OnFrame
+    ) -> Mapping[int, Output]:
+        def kind(plan: Plan) -> Any:
+            return plan.seed is None, plan.strengths, plan.conditioning
+
+        # A call has one set of weights and one text. The rest wait.
+        lead = min(plans.values(), key=lambda plan: plan.seed is not None)
+        plans = {image: plan for image, plan in plans.items() if kind(plan) == kind(lead)}
+        sampling, share = self._sampling, lead.strengths.get(ADAPTER, 1.0)
+        noise, extra_args = sampling.noise.clone(), dict(sampling.extra_args)
+        for image, plan in plans.items():
+            # A sampler that goes on from another's latent adds no noise, and nor may we.
+            if plan.seed is not None and noise[image].any():
+                noise[image] = torch.randn(noise.shape[1:], generator=seeded([plan.seed])[0])
+        extra_args["seed"] = extra_args.get("seed") if lead.seed is None else lead.seed
+        run = Run(sampling, request, plans, on_frame, partial(self._weights.at_share, share))
+        self._rewind()
+        rest = sampling.latent_image, sampling.denoise_mask, sampling.disable_pbar
+        try:
+            samples = sampling.execute(
+                run, sampling.sigmas, extra_args, sampling.callback, noise, *rest
+            )
+        except Stop:
+            return {}
+        finite(samples.float().abs().max().item())
+        # A run that leaves noise for another sampler is judged by where it is heading.
+        latents = run.x0 if sampling.sigmas[-1] else sampling.flat(samples)
+        assert latents is not None
+        return {
+            image: Output(trace, samples[image], latent=latents[[image]], prompts=[run.used])
+            for image, trace in run.traces.items()
+        }
+
+    def restore(
+        self,
+        request: Request,
+        rows: Sequence[tuple[int, Tensor, Prompt, Tensor]],
+        level: float,
+        adapter: str | None,
+    ) -> Tensor:
+        model_management.throw_exception_if_processing_interrupted()
+        sampling, sigma = self._sampling, self._sampling.sigma(level * SCALE)
+        if adapter:
+            self._weights.as_trained()
+        else:
+            self._weights.at_share(0.0)
+        # Rows share a call if they have one text, and each its own place in the batch.
+        calls: list[tuple[Conditioning, dict[int, int]]] = []
+        for at, (image, _, prompt, _) in enumerate(rows):
+            text = self._encoded(prompt) if isinstance(prompt, str) else prompt
+            if not (free := [x for own, x in calls if own is text and image not in x]):
+                calls.append((text, (free := [{}])[0]))
+            free[0][image] = at
+        restored: dict[int, Tensor] = {}
+        for text, places in calls:
+            noisy = torch.zeros_like(sampling.flat(sampling.noise))
+            for image, at in places.items():
+                _, clean, _, noise = rows[at]
+                noisy[image] = clean[0] * (1 - sigma * sampling.is_flow) + sigma * noise[0]
+            x0 = sampling.x0(sampling.conds(text, request.guidance.scale, bare=True), noisy, sigma)
+            restored |= {at: x0[image] for image, at in places.items()}
+        return torch.stack([restored[at] for at in range(len(rows))])
+
+    def pictures(self, outputs: Sequence[Output]) -> list[Image.Image]:
+        return self._decoded(torch.cat([x.latent for x in outputs if x.latent is not None]))
+
+    def decode(self, request: Request, latents: Tensor) -> list[Image.Image] | None:
+        return self._decoded(latents)
+
+    def _decoded(self, latents: Tensor) -> list[Image.Image]:
+        latents = self._sampling.model.process_latent_out(self._sampling.whole(latents).float())
+        with staying_loaded():
+            return pictures_of(self._vae.decode(latents))
+
+    def latents_of(self, request: Request, paths: Sequence[str], like: Tensor) -> Tensor | None:
+        size, latents = self._decoded(like[:1])[0].size, []
+        with staying_loaded():
+            for path in paths:
+                with suppress(UnreadableImage):
+                    picture = ImageOps.fit(read_image(Path(path)), size)
+                    latents.append(self._vae.encode(images_of([picture])))
+        if not latents:
+            return None
+        return self._sampling.flat(self._sampling.model.process_latent_in(torch.cat(latents))).to(
+            like
+        )
+
+    def idle(self, request: Request) -> AbstractContextManager[None]:
+        return staying_loaded()
+
+    def encode_unpadded(self, text: str) -> Conditioning:
+        raise UnsupportedError("ComfyUI's padding can't be changed.")
+
+    def vocabulary(self) -> list[str]:
+        raise UnsupportedError("ComfyUI's vocabulary can't be read.")
