@@ -195,7 +195,9 @@ def test_no_reply_holds_the_models_path(tmp_path):
 
 
 def test_what_cannot_be_logged_is_not_delivered(model, tmp_path):
-    with serving(model, log=DecisionLog(tmp_path / "gone" / "log")) as address:
+    (folder := tmp_path / "logs").mkdir()
+    with serving(model, log=DecisionLog(folder / "log")) as address:
+        shutil.rmtree(folder)
         response = post(address, ORDINARY[0], steps=2)
     assert response.status_code == 500
     assert str(tmp_path) not in json.dumps(response.json())

@@ -29,13 +29,24 @@ _WITH_PROMPTS = "prompt prompt_used prompt_unread candidates notes"
 Line = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class DecisionLog:
+    """It is opened for each write, so a rotated file is never written to again."""
+
     path: Path
     with_prompts: bool = False
 
-    def check(self) -> None:
-        self.path.open("ab").close()
+    def __post_init__(self) -> None:
+        self._end_last_line()
+
+    def _end_last_line(self) -> None:
+        """A kill or a full disk may have cut it short."""
+        with writing(self.path), self.path.open("ab") as log:
+            if self.path.is_file() and log.tell():
+                with self.path.open("rb") as file:
+                    file.seek(-1, os.SEEK_END)
+                    log.write(b"\n" * (file.read(1) != b"\n"))
+        self._torn = False
 
     def of_report(self, report: Report) -> Line:
         whole, names = asdict(report), _ALWAYS.split() + _WITH_PROMPTS.split() * self.with_prompts
@@ -44,15 +55,16 @@ class DecisionLog:
         return {name: whole[name] for name in names} | {"attempts": len(report.rejected) + 1}
 
     def append(self, lines: Iterable[Line]) -> None:
-        """The file is opened for each write, so a rotated one is never written to again."""
         stamp = {"version": LOG_VERSION, "time": time.time()}
         text = "".join(json.dumps(stamp | line) + "\n" for line in lines).encode()
-        with writing(self.path), self.path.open("a+b") as file:
-            if file.tell():
-                file.seek(-1, os.SEEK_END)
-                # A kill or a full disk may have cut the last line short.
-                text = b"\n" * (file.read(1) != b"\n") + text
-            file.write(text)
+        if self._torn:
+            self._end_last_line()
+        try:
+            with writing(self.path), self.path.open("ab") as file:
+                file.write(text)
+        except OSError:
+            self._torn = True
+            raise
 
 
 def limits_of(entry: Limits) -> Line:

@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-# Clients that have just been answered ask again within moments.
-LINGER_SECONDS = 0.05
+# Clients that were just answered soon ask again, so the next batch waits for them: for up to this
+# share of the time that theirs took.
+PATIENCE = 0.25
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
@@ -26,7 +27,8 @@ class Batcher(Generic[Job, Done]):
     """The first of a shape waits for the model. Those that come meanwhile join it, up to `size`."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.Lock()
+        self._size, self._lock = size, threading.Condition()
+        self._expected, self._until = 0, 0.0
         self._open: dict[Hashable, _Batch[Job, Done]] = {}
 
     def run(
@@ -53,6 +55,8 @@ class Batcher(Generic[Job, Done]):
                 batch = self._open[shape] = _Batch()
             batch.jobs.append(job)
             batch.images += images
+            self._expected -= images
+            self._lock.notify_all()
             return batch, len(batch.jobs) - 1
 
     def _close(self, shape: Hashable, batch: _Batch[Job, Done]) -> None:
@@ -69,12 +73,17 @@ class Batcher(Generic[Job, Done]):
         results = None
         try:
             with turn(batch.jobs) as work:
-                before = 0
-                while before < batch.images < self._size:
-                    before = batch.images
-                    time.sleep(LINGER_SECONDS)
+                with self._lock:
+                    self._lock.wait_for(
+                        lambda: self._expected <= 0 or batch.images >= self._size,
+                        self._until - time.monotonic(),
+                    )
                 self._close(shape, batch)
+                started = time.monotonic()
                 results = work()
+                with self._lock:
+                    now = time.monotonic()
+                    self._expected, self._until = batch.images, now + PATIENCE * (now - started)
         except Exception:
             self._close(shape, batch)
             # Otherwise each goes again alone, so that one's fault, or their number, fails no other.

@@ -67,7 +67,7 @@ class Drawn:
 
 class Drawer:
     def __init__(self, guard: Guard, setups: Setups, batch: int) -> None:
-        self._guard, self._setups = guard, setups
+        self._guard, self._setups, self._exact = guard, setups, batch == 1
         self._batcher = Batcher[Order, list[Drawn]](batch)
         self._variant = cache(self._changed)
 
@@ -131,7 +131,7 @@ class Drawer:
             heartbeat()
             return self._together(guard, model, orders)
 
-        model = self._setups.model_for(setup, heartbeat)
+        model = self._setups.model_for(setup, heartbeat, self._exact)
         with model.host.holding():
             yield work
 

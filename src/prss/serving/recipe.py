@@ -53,7 +53,7 @@ class ServeOptions:
         if self.lora_folder:
             loras_in(self.lora_folder)
         if self.log:
-            DecisionLog(self.log).check()
+            DecisionLog(self.log)
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Setups:
             setup.ignored["negative_prompt"] = f"it needs a higher {scale}"
         return setup
 
-    def model_for(self, setup: Setup, heartbeat: Callable[[], None]) -> Model:
+    def model_for(self, setup: Setup, heartbeat: Callable[[], None], exact: bool = True) -> Model:
         def on_turn() -> None:
             try:
                 if self._shelf:
@@ -97,7 +97,9 @@ class Setups:
             except (ModelError, UnsupportedError) as error:
                 raise Refusal(400, "invalid_lora", f"lora: {error}", "lora") from error
 
-        return self._model.through(DiffusersHost(setup.pipe, heartbeat, on_turn), setup.arguments)
+        return self._model.through(
+            DiffusersHost(setup.pipe, heartbeat, on_turn, exact), setup.arguments
+        )
 
     def _for_edit(self, setup: Setup, request: ImageRequest, edit: Edit) -> None:
         setup.task = task = "inpainting" if edit.mask else "img2img"

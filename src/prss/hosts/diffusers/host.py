@@ -51,6 +51,7 @@ class DiffusersHost:
     """Use it inside `holding`. `heartbeat` is called at every step, and may raise to end a run.
 
     `on_turn` is called whenever this host gets the model, which others may have changed.
+    `exact` keeps an unflagged image's bits, at the cost of the rows of flagged ones beside it.
     """
 
     def __init__(
@@ -58,7 +59,9 @@ class DiffusersHost:
         pipe: Any,
         heartbeat: Callable[[], None] = lambda: None,
         on_turn: Callable[[], None] = lambda: None,
+        exact: bool = True,
     ) -> None:
+        self._exact = exact
         self.pipeline, self._heartbeat, self._on_turn = Pipeline.of(pipe), heartbeat, on_turn
         # By denoiser, because pipelines made with from_pipe share it.
         self._lock = _LOCKS.setdefault(unwrapped(self.pipeline.denoiser), threading.RLock())
@@ -119,7 +122,7 @@ class DiffusersHost:
             resume()
 
     def request(self, arguments: Mapping[str, Any], masks: bool = False) -> Request:
-        return open_request(self.pipeline, self.pipeline.bind((), arguments), masks)
+        return open_request(self.pipeline, self.pipeline.bind((), arguments), masks, self._exact)
 
     def rehearsal(self, request: Request, guidance: Guidance) -> Request:
         return rehearsal_of(self.pipeline, _ours(request), guidance)

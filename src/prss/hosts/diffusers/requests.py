@@ -121,7 +121,7 @@ def _conditions(
 
 
 def open_request(
-    pipeline: Pipeline, arguments: Mapping[str, Any], masks: bool = False
+    pipeline: Pipeline, arguments: Mapping[str, Any], masks: bool = False, exact: bool = True
 ) -> DiffusersRequest:
     """Starts the stock call, and stops it at its first step. `masks` asks runs to read them."""
     _check(pipeline, arguments)
@@ -152,7 +152,7 @@ def open_request(
 
     negative = NEGATIVE if has_negative else ""
     ends = [len(clip_ids(pipeline.stock, each["prompt"])) - 1 for each in texts if masks and each]
-    wording = Wording(layout, encode, negative, negative, ends)
+    wording = Wording(layout, encode, negative, negative, ends, exact or masks)
     rows, timesteps = (
         Rows(wording, dict.fromkeys(range(len(texts)), STOCK), calls),
         _timesteps(calls[0], seen),

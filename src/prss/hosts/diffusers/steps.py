@@ -33,6 +33,7 @@ class Wording:
 
     `stock_negative` is what the stock negative rows hold, and `negative` what they should.
     `ends` has, where masks are wanted, the position of each image's end-of-text token.
+    Unless `exact`, a batch shrinks as its images are stopped, which changes the others' last bits.
     """
 
     layout: Layout
@@ -40,6 +41,7 @@ class Wording:
     stock_negative: Prompt
     negative: Prompt
     ends: Sequence[int] = ()
+    exact: bool = True
 
 
 @dataclass(eq=False)
@@ -129,7 +131,8 @@ class Rows:
         }
         treated = [image for image in self.frames if self.plans[image] is not STOCK]
         output = None
-        if len(treated) < len(self.frames):
+        whole = self.wording.exact or len(wanted) == call.rows
+        if whole and len(treated) < len(self.frames):
             output, swapped = self._run_whole_batch(call, wanted)
             if not treated and not swapped:
                 return output
