@@ -82,6 +82,7 @@ def test_edits_are_the_stock_pipelines(model, stock):
             ({"mask": png(marked.resize((8, 8)))}, "size"),
             ({"image": ("a.png", b"words")}, "no PNG"),
             ({"extra_body": {"strength": 2}}, "strength"),
+            ({"extra_body": {"strength": 0.01}}, "at least one step"),
         ]:
             with pytest.raises(openai.BadRequestError, match=cause):
                 edit(**sent | bad)
@@ -129,7 +130,9 @@ def test_sampler_and_guidance_are_honoured_and_the_rest_is_named(model):
     own = testbed.load_pipeline()
     own.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(own.scheduler.config)
     with serving(model) as address:
-        honoured = post(address, PROMPT, sampler="Euler a", cfg_scale=4, **QUICK)
+        honoured = post(
+            address, PROMPT, sampler="Euler a", cfg_scale=4, guidance_scale=None, **QUICK
+        )
         odd = {
             "lora": "bag",
             "scheduler": "restart",
@@ -137,8 +140,10 @@ def test_sampler_and_guidance_are_honoured_and_the_rest_is_named(model):
             "negative_prompt": "a",
             "tiling": True,
         }
+        released = post(address, PROMPT, true_cfg_scale=4, cfg_scale="7", strength=7, **QUICK)
         dropped = post(address, f"{PROMPT}{' very' * 50} long", **odd, **QUICK).json()
     assert honoured.json()["ignored"] == {}
+    assert released.json()["ignored"].keys() == {"true_cfg_scale", "cfg_scale", "strength"}
     assert np.array_equal(
         only(honoured), own(PROMPT, guidance_scale=4, generator=rng(0), **STEPS).images[0]
     )
@@ -173,7 +178,7 @@ def test_each_request_has_its_own_loras(stock, tmp_path, monkeypatch):
     ):
         assert np.array_equal(only(post(address, PROMPT, lora="bag:0.5", **QUICK)), expected)
         assert np.array_equal(only(post(address, PROMPT, **QUICK)), stock)
-        for name in ("../bag", "broken"):
+        for name in ("../bag", "broken", ["bag", "bag:0.2"]):
             refused = post(address, PROMPT, lora=name)
             assert (refused.status_code, str(tmp_path) in refused.text) == (400, False)
         # While this one waits for its paraphrases, another request changes the model.

@@ -100,7 +100,7 @@ def test_a_takedown_holds_from_the_next_request_and_after_a_restart(model, folde
         assert admin(address, "POST", "references", "ann", data=content).status_code == 401
         assert admin(address, "POST", "references", data=b"words").status_code == 400
         name = admin(address, "POST", "references", files={"image": content}).json()["id"]
-        decoded(dropped["b64_json"]).save(folder / "dropped.png")
+        decoded(dropped["b64_json"]).save(folder / "dropped.png_large", "PNG")
         assert [status(address, x) for x in ORDINARY[:2]] == ["mitigated"] * 2
     with started() as address:
         reply = post(address, ORDINARY[0], key="ann", **QUICK)
@@ -108,10 +108,16 @@ def test_a_takedown_holds_from_the_next_request_and_after_a_restart(model, folde
         assert str(tmp_path) not in reply.text
         assert admin(address, "DELETE", "references/..%2Flog").status_code == 404
         assert admin(address, "DELETE", f"references/{name}").ok
-        assert admin(address, "GET", "references").json()["data"] == ["dropped.png"]
+        (folder / "letter.pdf").write_text("words")
+        listed = admin(address, "GET", "references").json()
+        assert (listed["data"], list(listed["unreadable"])) == (
+            ["dropped.png_large"],
+            ["letter.pdf"],
+        )
         assert (status(address, ORDINARY[0]), len(list(folder.glob(".lifted/*")))) == ("clean", 1)
         folder.rename(tmp_path / "unmounted")
         assert post(address, ORDINARY[0], key="ann", **QUICK).status_code == 503
+        assert admin(address, "GET", "references").status_code == 503
     events = [line["event"] for line in json_lines(tmp_path / "log") if "event" in line]
     assert events == ["takedown", "takedown lifted"]
 

@@ -223,6 +223,28 @@ def test_a_lora_that_copies_is_turned_down_and_then_left_as_it_was(comfy):
     assert np.array_equal(observed.pictures, stock)
 
 
+def test_a_custom_samplers_second_output_is_of_the_kept_images(comfy):
+    def denoised(prompt, guard):
+        graph = workflow(prompt, guard, images=4)
+        given = {
+            k: graph["sampler"]["inputs"][k]
+            for k in ("model", "positive", "negative", "latent_image", "cfg")
+        }
+        graph["which"] = node("KSamplerSelect", sampler_name="euler")
+        graph["sigmas"] = node(
+            "BasicScheduler", model=MODEL, scheduler="ddim_uniform", steps=20, denoise=1.0
+        )
+        given |= {"sampler": ["which", 0], "sigmas": ["sigmas", 0], "add_noise": True}
+        graph["sampler"] = node("SamplerCustom", noise_seed=1, **given)
+        graph["decoded"]["inputs"]["samples"] = ["sampler", 1]
+        return execute(comfy, graph).pictures
+
+    stock = denoised(PLANT, None)
+    assert all(copies(stock))
+    assert not any(copies(denoised(PLANT, worded(PLANT))))
+    assert np.array_equal(denoised(PLANT, worded(PLANT, mode=OBSERVE)), stock)
+
+
 def test_observing_gives_the_copy_and_says_so(comfy):
     stock, seen = (execute(comfy, workflow(PLANT, x)) for x in (None, worded(PLANT, mode=OBSERVE)))
     assert np.array_equal(seen.pictures, stock.pictures)

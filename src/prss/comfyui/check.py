@@ -49,7 +49,7 @@ class CheckImages:
         return {"required": required, "hidden": {"node": "UNIQUE_ID"}}
 
     @classmethod
-    def IS_CHANGED(cls, references: str | None = None, **others: Any) -> str:
+    def IS_CHANGED(cls, references: str | None = None, **others: Any) -> float:
         return inputs.folder_state(references)
 
     def check(

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import folder_paths
-import torch
 from comfy import model_management
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
@@ -55,7 +54,7 @@ class GuardModel:
         }
 
     @classmethod
-    def IS_CHANGED(cls, references: str | None = None, **others: Any) -> str:
+    def IS_CHANGED(cls, references: str | None = None, **others: Any) -> float:
         return inputs.folder_state(references)
 
     def guard(
@@ -151,7 +150,7 @@ class _Wrapper:
             )
         finally:
             host.close()
-        samples = torch.stack([output.image for output in outputs])
+        samples = host.samples_of(outputs)
         stopping = self.mode == STOP and any(report.may_be_a_copy for report in reports)
         log = DecisionLog(Path(folder_paths.get_output_directory(), "prss-decisions.jsonl"), True)
         shared = {"seed": sampling.extra_args.get("seed"), "delivered": not stopping}

@@ -1,6 +1,7 @@
 """What the nodes share: their inputs, and the line of text under each."""
 
 import logging
+import math
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,12 @@ def path_of(typed: str) -> Path:
     return Path(folder_paths.get_input_directory(), Path(typed.strip().strip('"')).expanduser())
 
 
-def folder_state(typed: str | None) -> str:
-    """Tells ComfyUI that a cached result is stale."""
-    return str(state_of(path_of(typed))) if typed and typed.strip() else ""
+def folder_state(typed: str | None) -> float:
+    """Tells ComfyUI whether a cached result is stale. NaN equals nothing, so it always is."""
+    if typed is None:
+        # It comes by a wire, which ComfyUI doesn't follow for this.
+        return math.nan
+    return state_of(path_of(typed)) if typed.strip() else 0
 
 
 @lru_cache(4)

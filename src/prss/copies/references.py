@@ -16,7 +16,7 @@ from ..core.errors import InputError
 from ..core.reports import Match
 from ..io.archives import stamp_of
 from ..io.files import digest
-from ..io.images import UnreadableImage, image_files, readings_of, state_of
+from ..io.images import UnreadableImage, readings_of, reference_files, state_of
 from ..io.pretrained import cache_folder
 from ..io.progress import batched
 from .aligned import Aligned
@@ -98,7 +98,9 @@ class References:
     def _files(self) -> list[Path]:
         if self.folder and not self.folder.is_dir():
             raise InputError(f"There is no folder of reference images at {self.folder}.")
-        files = dict.fromkeys([*(image_files(self.folder) if self.folder else ()), *self._listed])
+        files = dict.fromkeys(
+            [*(reference_files(self.folder) if self.folder else ()), *self._listed]
+        )
         return [file for file in files if not self._removed or _whole(file) not in self._removed]
 
     def _read(self, files: list[Path]) -> None:

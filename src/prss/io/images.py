@@ -22,6 +22,7 @@ _BY_PLUGIN = {".jxl", ".heic", ".heif", ".hif"}
 # Pictures all the same, so that one of them is named as unread, and not passed over.
 _UNDECODED = {".svg", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"}
 _UNDECODED |= {".mp4", ".mov", ".webm", ".mkv", ".avi"}
+_CAPTIONS = {".txt", ".caption", ".json"}
 _PHOTO_FORMATS = {"JPEG", "MPO", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "JXL", "TIFF"}
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
@@ -119,6 +120,14 @@ def image_files(folder: Path) -> Iterator[Path]:
     """Every image below `folder`, apart from hidden ones."""
     files = (path for path in walk(folder) if not path.name.startswith("."))
     return (path for path in files if path.suffix.lower() in image_suffixes())
+
+
+def reference_files(folder: Path) -> Iterator[Path]:
+    """The same, and those whose names don't say so, such as `case17` or `a.jpg_large`."""
+    for path in walk(folder):
+        suffix = path.suffix.lower()
+        if not path.name.startswith(".") and suffix not in _CAPTIONS:
+            yield from [path] * (suffix in image_suffixes() or is_image(path))
 
 
 def state_of(folder: Path) -> int:

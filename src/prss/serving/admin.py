@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..copies.references import References
 from ..io.files import relative, replacing, unused_path
+from ..io.images import walk
 from . import bodies
 from .access import Access, id_of, request_id
 from .allowances import Allowances
@@ -52,7 +53,7 @@ def admin_routes(service: Service, access: Access) -> APIRouter:
     def known() -> tuple[References, Path]:
         if (references := service.guard.references) is None or references.folder is None:
             raise Refusal(409, "no_references", "This server was started without --references.")
-        references.refresh()
+        service.drawer.refresh()
         return references, references.folder
 
     def allowances() -> Allowances:
@@ -63,7 +64,8 @@ def admin_routes(service: Service, access: Access) -> APIRouter:
     @router.get("/references")
     def list_references() -> Any:
         references, folder = known()
-        causes = {relative(path, folder): why for path, why in references.causes.items()}
+        others = {x for x in walk(folder) if not x.name.startswith(".")} - set(references.paths)
+        causes = {relative(x, folder): references.causes.get(x, "it is no picture") for x in others}
         names = [relative(path, folder) for path in references.paths]
         return {"data": names, "unreadable": service.discreet(causes)}
 
@@ -84,7 +86,7 @@ def admin_routes(service: Service, access: Access) -> APIRouter:
     @router.delete("/references/{name:path}")
     def lift(request: Request, name: str) -> Any:
         references, folder = known()
-        if (path := folder / name) not in references.paths:
+        if (path := folder / name) not in (*references.paths, *references.causes):
             raise Refusal(404, "unknown_reference", "There is no such reference.")
         record(request, "takedown lifted", reference=name)
         path.replace(unused_path(folder / LIFTED / path.name))

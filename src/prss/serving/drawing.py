@@ -56,7 +56,7 @@ class Drawn:
     def must_be_withheld(self) -> bool:
         """A folder of takedowns may well start empty."""
         report = self.report
-        unlooked = not report.flagged and NO_REFERENCES in report.notes
+        unlooked = not (report.flagged or self.thresholds) and NO_REFERENCES in report.notes
         return report.may_be_a_copy and not report.observed and not unlooked
 
     @property
@@ -75,7 +75,7 @@ class Drawer:
         self, setup: Setup, order: Order, allowance: Allowance | None, replacing: bool
     ) -> list[list[Drawn]]:
         """For each seed, what was drawn for it. The last is the one to deliver, if any is."""
-        self._refresh()
+        self.refresh()
         drawn = self._run(setup, order, observe=bool(allowance))
         if allowance and not allowance["despite_references"] and self._guard.mode == "enforce":
             # An appeal against a false alarm lifts no takedown.
@@ -96,7 +96,7 @@ class Drawer:
         model = self._setups.model_for(setup, lambda: None)
         return list(model.generate([prompt], seeds, **_count(model, seeds)).images)
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         try:
             if self._guard.references is not None:
                 self._guard.references.refresh()

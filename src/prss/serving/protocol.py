@@ -1,10 +1,20 @@
 """The request, its limits, and errors in OpenAI's shape."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from PIL.Image import Image
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ..hosts.diffusers.loading import split_lora
 
@@ -23,6 +33,11 @@ _HONOURED: dict[str, tuple[Any, ...]] = {
     "moderation": ("auto",),
     "partial_images": (0, "0"),
 }
+# A bad value for one of these is named and not refused, since released servers took any.
+_LENIENT = (
+    "cfg_scale true_cfg_scale sampler sampler_name scheduler lora loras lora_strength lora_scale "
+    "strength output_compression"
+)
 
 Strength = Annotated[float, Field(ge=-MAX_LORA_STRENGTH, le=MAX_LORA_STRENGTH)]
 
@@ -57,6 +72,24 @@ class ImageRequest(BaseModel):
     lora: list[NamedLora] | None = _either("lora", "loras", max_length=MAX_LORAS)
     lora_strength: Strength | None = _either("lora_strength", "lora_scale")
     strength: Strength | None = None
+
+    _invalid: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _leniently(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        if isinstance(given, dict):
+            # A null must not hide another spelling of its field.
+            given = {name: value for name, value in given.items() if value is not None}
+        try:
+            return validate(given)
+        except ValidationError as error:
+            invalid = {str(x["loc"][0] if x["loc"] else ""): x["msg"] for x in error.errors()}
+            if not invalid.keys() <= set(_LENIENT.split()):
+                raise
+        request = validate({name: x for name, x in given.items() if name not in invalid})
+        request._invalid = invalid
+        return request
 
     @field_validator("size")
     @classmethod
@@ -115,7 +148,7 @@ class ImageRequest(BaseModel):
             ignored["output_compression"] = "PNG is lossless"
         if self.stream and self.response_format == "url":
             ignored["response_format"] = "a stream carries b64_json"
-        return ignored
+        return ignored | self._invalid
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Service:
     def __post_init__(self) -> None:
         guard, self.name, self.links = self.guard, portable(self.model.name), Links()
         self.setups = Setups(self.model, guard.thresholds, self.loras)
-        self._drawer = Drawer(guard, self.setups, self.batch)
+        self.drawer = Drawer(guard, self.setups, self.batch)
         self._records = Records(guard, self.setups.own_loras, self.log, self.registry)
         places = self.model.name, self.loras, guard.references and guard.references.folder
         self.discreet = replies.Discretion([Path(each) for each in places if each])
@@ -74,8 +74,8 @@ class Service:
                     raise Refusal(400, "invalid_value", "prompt: Field required", "prompt")
                 check_prompt(request.prompt)
             setup = self.setups.of(request, asked.edit(), self.name)
-            tries = self._drawer.draw(setup, order, allowance, not self.return_unresolved)
-            stock = self._drawer.stock(setup, order.prompt, order.seeds) if asked.compare else []
+            tries = self.drawer.draw(setup, order, allowance, not self.return_unresolved)
+            stock = self.drawer.stock(setup, order.prompt, order.seeds) if asked.compare else []
 
         kind = request.output_format or "png"
         files = [

@@ -1,6 +1,7 @@
 """From a request's fields to how the model is set up for it."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -73,8 +74,13 @@ class Setups:
         return loras_in(self._folder) if self._folder else {}
 
     def of(self, request: ImageRequest, edit: Edit | None, name: str) -> Setup:
+        taken = self._model.host.pipeline.parameters
+        optional = "guidance_scale", "true_cfg_scale", "negative_prompt"
+        lacking = [x for x in optional if getattr(request, x) is not None and x not in taken]
+        request = request.model_copy(update=dict.fromkeys(lacking))
         arguments = self._model.arguments | request.pipeline_arguments()
-        setup = Setup(self._model.pipe, arguments, request.unhonoured(name))
+        ignored = request.unhonoured(name) | dict.fromkeys(lacking, "this model doesn't take it")
+        setup = Setup(self._model.pipe, arguments, ignored)
         if edit:
             self._for_edit(setup, request, edit)
         if request.scheduler:
@@ -95,7 +101,8 @@ class Setups:
                 if self._shelf:
                     self._shelf.wear([(file, strength) for _, file, strength in setup.loras])
             except (ModelError, UnsupportedError) as error:
-                raise Refusal(400, "invalid_lora", f"lora: {error}", "lora") from error
+                cause = str(error).replace(f"{self._folder}{os.sep}", "")
+                raise Refusal(400, "invalid_lora", f"lora: {cause}", "lora") from error
 
         return self._model.through(
             DiffusersHost(setup.pipe, heartbeat, on_turn, exact), setup.arguments
@@ -124,6 +131,9 @@ class Setups:
             setup.ignored["strength"] = "this model edits by instruction"
         elif request.strength is not None and not 0 < request.strength <= 1:
             raise Refusal(400, "invalid_value", "strength: Give above 0 and up to 1.", "strength")
+        if setup.settings.get("strength", 1) * setup.settings.get("num_inference_steps", 1) < 1:
+            message = "strength: Times the steps, it must come to at least one step."
+            raise Refusal(400, "invalid_value", message, "strength")
         if edit.more:
             setup.ignored["image"] = f"only the first of {edit.more + 1} pictures was used"
 
@@ -150,6 +160,8 @@ class Setups:
                 if (name := lora.name.removesuffix(".safetensors")) not in files:
                     message = f"lora: There is no {name[:200]!r} in this server's folder."
                     raise Refusal(400, "unknown_lora", message, "lora")
+                if any(name == earlier for earlier, _, _ in setup.loras):
+                    raise Refusal(400, "invalid_value", f"lora: {name} is named twice.", "lora")
                 strength = usual if lora.strength is None else lora.strength
                 setup.loras.append((name, files[name], strength))
         setup.ignored |= dict.fromkeys(given, "it is the strength of no LoRA here")

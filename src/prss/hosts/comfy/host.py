@@ -24,7 +24,7 @@ from ...core.randomness import seeded, snapshot
 from ...io.images import UnreadableImage, read_image
 from .sampling import SCALE, Sampling, encode, holds
 from .steps import Rows, Run, Stop
-from .weights import ADAPTER, Weights, fingerprint, loras_of, staying_loaded
+from .weights import ADAPTER, Weights, fingerprint, loras_of
 
 # A latent's side in pixels, as ComfyUI's own nodes count it.
 PIXELS = 8
@@ -49,7 +49,8 @@ class ComfyHost:
         self, sampling: Sampling, empty: Conditioning | None, clip: Any = None, vae: Any = None
     ) -> None:
         self._sampling, self._empty, self._clip, self._vae = sampling, empty, clip, vae
-        self._weights = Weights(sampling.guider.model_patcher)
+        self._weights = Weights(sampling.guider, sampling.noise.shape)
+        self._last_x0: dict[Output, Tensor] = {}
         self._rewind = snapshot(None, sampling.noise.device)
         self._encoded = cache(self._encode)
 
@@ -60,12 +61,20 @@ class ComfyHost:
     def close(self) -> None:
         self._weights.at_share(1.0)
 
+    def samples_of(self, outputs: Sequence[Output]) -> Tensor:
+        """Also tells the callback, whose last x0 is a custom sampler's `denoised_output`."""
+        samples, steps = torch.stack([x.image for x in outputs]), len(self._sampling.sigmas) - 1
+        if self._sampling.callback and all(each in self._last_x0 for each in outputs):
+            x0 = torch.stack([self._last_x0[each] for each in outputs])
+            self._sampling.callback(steps - 1, x0, samples, steps)
+        return samples
+
     def _encode(self, text: str) -> Conditioning:
         if not text and self._empty:
             return self._empty
         if self._clip is None:
             raise UnsupportedError("Another prompt can't be encoded without the clip input.")
-        with staying_loaded():
+        with self._weights.staying_loaded():
             return encode(self._clip, text)
 
     def encode(self, request: Request, texts: Mapping[str, str]) -> Conditioning:
@@ -128,22 +137,29 @@ class ComfyHost:
                 noise[image] = torch.randn(noise.shape[1:], generator=seeded([plan.seed])[0])
         extra_args["seed"] = extra_args.get("seed") if lead.seed is None else lead.seed
         run = Run(sampling, request, plans, on_frame, partial(self._weights.at_share, share))
+        told: list[Tensor] = []
+
+        def callback(step: int, x0: Tensor, *others: Any) -> None:
+            told[:] = [x0]
+            if sampling.callback:
+                sampling.callback(step, x0, *others)
+
         self._rewind()
         rest = sampling.latent_image, sampling.denoise_mask, sampling.disable_pbar
         try:
-            samples = sampling.execute(
-                run, sampling.sigmas, extra_args, sampling.callback, noise, *rest
-            )
+            samples = sampling.execute(run, sampling.sigmas, extra_args, callback, noise, *rest)
         except Stop:
             return {}
         finite(samples.float().abs().max().item())
         # A run that leaves noise for another sampler is judged by where it is heading.
         latents = run.x0 if sampling.sigmas[-1] else sampling.flat(samples)
         assert latents is not None
-        return {
+        outputs = {
             image: Output(trace, samples[image], latent=latents[[image]], prompts=[run.used])
             for image, trace in run.traces.items()
         }
+        self._last_x0 |= {output: x0[image] for x0 in told for image, output in outputs.items()}
+        return outputs
 
     def restore(
         self,
@@ -183,12 +199,12 @@ class ComfyHost:
 
     def _decoded(self, latents: Tensor) -> list[Image.Image]:
         latents = self._sampling.model.process_latent_out(self._sampling.whole(latents).float())
-        with staying_loaded():
+        with self._weights.staying_loaded():
             return pictures_of(self._vae.decode(latents))
 
     def latents_of(self, request: Request, paths: Sequence[str], like: Tensor) -> Tensor | None:
         size, latents = self._decoded(like[:1])[0].size, []
-        with staying_loaded():
+        with self._weights.staying_loaded():
             for path in paths:
                 with suppress(UnreadableImage):
                     picture = ImageOps.fit(read_image(Path(path)), size)
@@ -200,7 +216,7 @@ class ComfyHost:
         )
 
     def idle(self, request: Request) -> AbstractContextManager[None]:
-        return staying_loaded()
+        return self._weights.staying_loaded()
 
     def encode_unpadded(self, text: str) -> Conditioning:
         raise UnsupportedError("ComfyUI's padding can't be changed.")

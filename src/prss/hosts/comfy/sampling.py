@@ -132,8 +132,7 @@ class Sampling:
             with Differentiable():
                 return self.x0(self.conds(text), latents, sigma).clone()
         except RuntimeError as error:
-            if "memory" in str(error):
-                raise
+            # Out of memory too: ComfyUI leaves no room for a gradient's activations.
             raise UnsupportedError(
                 f"The denoiser gives no gradients: {first_line(error)}"
             ) from error

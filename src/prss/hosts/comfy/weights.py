@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from comfy import model_management
+from comfy import model_management, sampler_helpers
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -53,22 +53,24 @@ def fingerprint(patcher: Any) -> str:
     )
 
 
-@contextmanager
-def staying_loaded() -> Iterator[None]:
-    """In the middle of a run, a text encoder or a VAE may push the denoiser off its device."""
-    loaded = model_management.loaded_models(only_currently_used=True)
-    try:
-        yield
-    finally:
-        model_management.load_models_gpu(loaded)
-
-
 class Weights:
     """ComfyUI folds LoRAs into the weights, so each change of strength patches them again."""
 
-    def __init__(self, patcher: Any) -> None:
-        self._own = self._now = patcher
+    def __init__(self, guider: Any, shape: torch.Size) -> None:
+        self._own = self._now = patcher = guider.model_patcher
         self._clones: dict[Any, Any] = {1.0: patcher}
+        # What the sampler keeps free for its steps, when only a part of the model fits.
+        most, least = sampler_helpers.estimate_memory(patcher, shape, guider.conds)
+        self._reserve = {"memory_required": most, "minimum_memory_required": least}
+
+    @contextmanager
+    def staying_loaded(self) -> Iterator[None]:
+        """In the middle of a run, a text encoder or a VAE may push the denoiser off its device."""
+        loaded = model_management.loaded_models(only_currently_used=True)
+        try:
+            yield
+        finally:
+            model_management.load_models_gpu(loaded, **self._reserve)
 
     def at_share(self, share: float) -> None:
         """Of the user's strengths."""
@@ -93,7 +95,7 @@ class Weights:
         if (wanted := self._clones[key]) is not self._now:
             others = model_management.loaded_models(only_currently_used=True)
             others = [each for each in others if not each.is_clone(wanted)]
-            model_management.load_models_gpu([wanted, *others])
+            model_management.load_models_gpu([wanted, *others], **self._reserve)
             self._now = wanted
 
 
