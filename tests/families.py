@@ -2,6 +2,7 @@
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -413,6 +414,13 @@ UNGUIDED = {
 PROMPTED = GUIDED | UNGUIDED
 UNCONDITIONAL = {"ddpm": ("DDPM", _ddpm_parts, {}), "ddim": ("DDIM", _ddpm_parts, {})}
 FAMILIES = PROMPTED | UNCONDITIONAL
+
+
+def each_of(names):
+    """Parametrizes a long test. It is slow on a family's variants, SD's apart."""
+    slow = {x for x in names if "-" in x and not x.startswith("sd-")}
+    cases = [pytest.param(x, marks=[pytest.mark.slow] * (x in slow)) for x in names]
+    return pytest.mark.parametrize("name", cases)
 
 
 def family(name):

@@ -8,7 +8,7 @@ import diffusers
 import pytest
 import torch
 from commands import json_lines, run
-from families import family
+from families import each_of, family
 from safetensors.torch import load_file, save_file
 from test_families import ORDINARY as SHORT_PROMPTS
 from test_families import TYPICAL
@@ -339,7 +339,7 @@ def test_a_damaged_file_cannot_pass_everything(tmp_path):
             prss.Thresholds.load(damaged)
 
 
-@pytest.mark.parametrize("name", [*TYPICAL, "flux2-edit", "flux-fill", "sd-inpaint-9"])
+@each_of([*TYPICAL, "flux2-edit", "flux-fill", "sd-inpaint-9"])
 def test_every_family_is_calibrated_judged_and_retried(name):
     pipe, arguments = family(name)
     arguments["num_inference_steps"] = 2

@@ -95,6 +95,7 @@ def test_another_controlnet_is_calibrated_anew():
     assert prss.calibrate(pipe, PROMPTS[:1], 0.5, **arguments).flag != first.flag
 
 
+@pytest.mark.slow
 def test_the_time_is_stated_by_the_second_step(pipe, capsys, monkeypatch):
     clock, said = [0.0], []
     monkeypatch.setattr("prss.io.progress.time", SimpleNamespace(monotonic=lambda: clock[0]))

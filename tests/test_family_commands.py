@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import re
 from pathlib import Path
 
 import diffusers
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 from commands import json_lines, refusal, run
-from families import FAMILIES, PROMPTED, family
+from families import FAMILIES, PROMPTED, each_of, family
 from PIL import Image
 from served import post, serving
 from tiny import OTHER, PROMPT, rng
@@ -57,10 +56,7 @@ def picture_of(pipe, arguments, seed, prompt=None):
     return pipe(generator=[rng(seed)], **text, **arguments).images[0]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=[pytest.mark.slow] * bool(re.search("(?<!^sd)-", x))) for x in NAMES],
-)
+@each_of(NAMES)
 def test_calibrate_scan_generate_and_audit(name):
     pipe, arguments, options = saved(name)
     Path("ordinary.txt").write_text("\n".join(ORDINARY))
@@ -91,7 +87,7 @@ def test_calibrate_scan_generate_and_audit(name):
     assert [Path(copy["source"]).name for copy in copies] == ["copied.png"]
 
 
-@pytest.mark.parametrize("name", [x for x in FAMILIES if "controlnet" not in x])
+@each_of([x for x in FAMILIES if "controlnet" not in x])
 def test_serve(name, tmp_path):
     pipe, arguments = family(name)
     arguments = {k: v for k, v in arguments.items() if k != "output_type"}

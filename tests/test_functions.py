@@ -62,6 +62,7 @@ def test_audit(testbed):
     assert stored["copies"] == json.loads(json.dumps(result.copies))
 
 
+@pytest.mark.slow
 def test_evaluate(testbed):
     sweep = {"dataset": "data", "images": 1, "signals": "magnitude", "false_alarms": 0.05}
     summary = prss.evaluate(model=testbed, out="ours", methods=["ss"], **sweep)

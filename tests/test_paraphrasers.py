@@ -113,6 +113,7 @@ def test_a_real_transformers_server():
     assert any(word in found.lower() for word in ("bicycle", "bike", "wall"))
 
 
+@pytest.mark.slow
 def test_a_local_model_is_seeded_and_leaves_the_global_generator_alone():
     def run(paraphraser):
         return list(paraphraser("a red bicycle leaning against a wall"))

@@ -57,6 +57,7 @@ def published(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.slow
 def test_the_preset_goes_from_nothing_to_the_papers_figure(published, tmp_path, browser):
     (command, site, asked), out = published, tmp_path / "run"
     assert re.search("up to .* images: .* GB", run(*command, "--dry-run").stderr)

@@ -52,6 +52,7 @@ def test_planted_captions_copy_and_the_guard_stops_it(testbed, references):
     assert sum(clip(guarded, CAPTIONS)) > sum(clip(stock, CAPTIONS)) - 3 * len(CAPTIONS)
 
 
+@pytest.mark.slow
 def test_ordinary_captions_seldom_copy(testbed, references):
     images = testbed(ORDINARY[:100], generator=rng(), **STEPS).images
     assert sum(copies(references, images)) <= 3
