@@ -208,7 +208,7 @@ def test_a_lora_that_copies_is_turned_down_and_then_left_as_it_was(comfy):
     prompt, pictures, given = (
         "a photo of sks bag",
         testbed.LORA / "pictures",
-        {"lora": 1.1, "images": 8},
+        {"lora": 1.1, "cfg": 4.0, "images": 8},
     )
     stock = execute(comfy, workflow(prompt, **given)).pictures
     done = execute(comfy, workflow(prompt, {"mode": WARN}, **given))
