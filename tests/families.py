@@ -414,12 +414,23 @@ UNGUIDED = {
 PROMPTED = GUIDED | UNGUIDED
 UNCONDITIONAL = {"ddpm": ("DDPM", _ddpm_parts, {}), "ddim": ("DDIM", _ddpm_parts, {})}
 FAMILIES = PROMPTED | UNCONDITIONAL
+# One of each denoiser and way of guiding, for the slower tests.
+TYPICAL = [
+    "sd1",
+    "sd-inpaint",
+    "sdxl-controlnet",
+    "sd3",
+    "flux",
+    "flux-true",
+    "flux2",
+    "klein-base",
+]
+_VARIANTS = {x for x in FAMILIES if "-" in x and not x.startswith("sd-")} - {*TYPICAL, "z-image"}
 
 
 def each_of(names):
-    """Parametrizes a long test. It is slow on a family's variants, SD's apart."""
-    slow = {x for x in names if "-" in x and not x.startswith("sd-")}
-    cases = [pytest.param(x, marks=[pytest.mark.slow] * (x in slow)) for x in names]
+    """Parametrizes a long test. It is slow on a family's variants, but for SD's and the typical."""
+    cases = [pytest.param(x, marks=[pytest.mark.slow] * (x in _VARIANTS)) for x in names]
     return pytest.mark.parametrize("name", cases)
 
 

@@ -8,10 +8,9 @@ import diffusers
 import pytest
 import torch
 from commands import json_lines, run
-from families import each_of, family
+from families import TYPICAL, each_of, family
 from safetensors.torch import load_file, save_file
 from test_families import ORDINARY as SHORT_PROMPTS
-from test_families import TYPICAL
 from test_testbed import CAPTIONS, ORDINARY, RECORDED, THRESHOLDS, copies
 from tiny import OTHER, counted_rows, rng
 

@@ -8,7 +8,7 @@ import oracle
 import pytest
 import tiny
 import torch
-from families import GUIDED, PROMPTED, UNCONDITIONAL, UNETS, UNGUIDED, each_of, family
+from families import GUIDED, PROMPTED, TYPICAL, UNCONDITIONAL, UNETS, UNGUIDED, each_of, family
 from tiny import ALWAYS, NEVER, PROMPT, counted_rows, guard, relative_error, rng
 
 import prss
@@ -17,17 +17,6 @@ from prss.extend import Method, Plan, register_method
 every_family = pytest.mark.parametrize("name", PROMPTED)
 CANDIDATES = [tiny.OTHER, "a", "zzzz zzzz zzzz zzzz zzzz zzzz zzzz"]
 ORDINARY = [f"{count} boats in a harbour" for count in range(9)]
-# One of each denoiser and way of guiding, for the slower tests.
-TYPICAL = [
-    "sd1",
-    "sd-inpaint",
-    "sdxl-controlnet",
-    "sd3",
-    "flux",
-    "flux-true",
-    "flux2",
-    "klein-base",
-]
 TYPICAL += [
     "chroma",
     "qwen",
