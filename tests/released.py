@@ -5,6 +5,7 @@ It uses public names only, so that the tests can ask today's code the same quest
 """
 
 import dataclasses
+import hashlib
 import inspect
 import json
 import os
@@ -17,6 +18,7 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import requests
 import torch
 import typer
@@ -134,8 +136,38 @@ def replace_root(folder, old, new):
     for path in folder.glob("index/*/*.safetensors"):
         with safe_open(path, "pt") as file:
             metadata = {key: text.replace(old, new) for key, text in file.metadata().items()}
-            tensors = {"embeddings": file.get_tensor("embeddings").clone()}
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
         save_file(tensors, path, metadata)
+
+
+def assert_holds(now, then, where="it"):
+    """`now` has all that `then` had. Another CPU rounds differently, and new keys are welcome."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(now[key], value, f"{where}.{key}")
+    elif isinstance(then, list):
+        assert len(now) == len(then), where
+        for index, pair in enumerate(zip(now, then, strict=True)):
+            assert_holds(*pair, f"{where}[{index}]")
+    elif isinstance(then, float):
+        assert now == pytest.approx(then, rel=5e-3, abs=5e-3), where
+    else:
+        assert now == then, where
+
+
+def resume_audit(stored, audit):
+    """`audit` must reuse every stored batch and the index, and come to the same."""
+    stamps = [f"{x.stat().st_size} 0 {x}" for x in sorted(stored.glob("data/*.png"))]
+    settings = json.loads(Path("audit/settings.json").read_text())
+    settings["images_digest"][1] = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
+    Path("audit/settings.json").write_text(json.dumps(settings))
+    then, shards = json.loads(Path("audit/audit.json").read_text()), set(stored.glob("index/*/*"))
+    batches = {path: path.stat().st_mtime_ns for path in stored.glob("audit/*/000000.json")}
+    audit()
+    assert set(stored.glob("index/*/*")) == shards
+    assert all(path.stat().st_mtime_ns == time for path, time in batches.items())
+    assert_holds(json.loads(Path("audit/audit.json").read_text()), then)
 
 
 def _record_files():

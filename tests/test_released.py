@@ -1,6 +1,5 @@
 """Today's code against what commit 6645920 made, stored and offered. See released.py."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -11,28 +10,13 @@ import pytest
 import released
 import requests
 from commands import json_lines, run
-from released import COMMANDS, GOLDEN, PLAIN, PROMPTS, WHOLE
+from released import COMMANDS, GOLDEN, PLAIN, PROMPTS, WHOLE, assert_holds
 from safetensors.torch import load_file
 from servers import launched
 from tiny import every_unets_rows, relative_error, rng
 
 import prss
 from prss.extend import register_method
-
-
-def assert_holds(now, then, where="it"):
-    """`now` has all that `then` had. Another CPU rounds differently, and new keys are welcome."""
-    if isinstance(then, dict):
-        for key, value in then.items():
-            assert_holds(now[key], value, f"{where}.{key}")
-    elif isinstance(then, list):
-        assert len(now) == len(then), where
-        for index, pair in enumerate(zip(now, then, strict=True)):
-            assert_holds(*pair, f"{where}[{index}]")
-    elif isinstance(then, float):
-        assert now == pytest.approx(then, rel=5e-3, abs=5e-3), where
-    else:
-        assert now == then, where
 
 
 @pytest.mark.parametrize("name", released.RUNS)
@@ -109,16 +93,7 @@ def test_an_interrupted_scan(stored):
 
 
 def test_an_audit_and_its_index(stored):
-    stamps = [f"{x.stat().st_size} 0 {x}" for x in sorted(stored.glob("data/*.png"))]
-    settings = json.loads(Path("audit/settings.json").read_text())
-    settings["images_digest"][1] = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()
-    Path("audit/settings.json").write_text(json.dumps(settings))
-    then, shards = json.loads(Path("audit/audit.json").read_text()), set(stored.glob("index/*/*"))
-    batches = {path: path.stat().st_mtime_ns for path in stored.glob("audit/*/000000.json")}
-    run(*COMMANDS["audit"].split(), status=4)
-    assert set(stored.glob("index/*/*")) == shards
-    assert all(path.stat().st_mtime_ns == time for path, time in batches.items())
-    assert_holds(json.loads(Path("audit/audit.json").read_text()), then)
+    released.resume_audit(stored, lambda: run(*COMMANDS["audit"].split(), status=4))
 
 
 def test_an_evaluation_is_redrawn_and_extended(stored):
