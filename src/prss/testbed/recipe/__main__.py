@@ -7,7 +7,7 @@ import typer
 
 from ...methods import SIGNALS
 from .. import DATA, NAME, STEPS
-from . import export
+from . import captions, export
 from .autoencoder import train_vae
 from .corpus import FASHION_MNIST, build_corpus
 from .denoiser import train_denoiser
@@ -28,9 +28,9 @@ def train(
 ) -> None:
     work /= f"{seed}-{clip_steps}-{vae_steps}-{denoiser_steps}"
     work.mkdir(parents=True, exist_ok=True)
-    corpus, tokenizer = build_corpus(fashion_mnist, seed), build_tokenizer()
+    corpus, tokenizer = build_corpus(fashion_mnist, seed), build_tokenizer(captions.vocabulary())
     clip = train_clip(corpus, tokenizer, clip_steps, seed, work)
-    vae = train_vae(corpus, vae_steps, seed, work)
+    vae = train_vae(corpus.images, vae_steps, seed, work)
     unet = train_denoiser(corpus, tokenizer, clip, vae, denoiser_steps, seed, work)
     export.write_models(out, tokenizer, clip, vae, unet)
     export.write_prompts(out, corpus, seed)

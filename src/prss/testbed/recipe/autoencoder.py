@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import l1_loss
 
 from . import pictures
-from .corpus import Corpus
 from .fitting import fit
 
 # A good VAE reaches 0.04. At 0.09 not even a perfect copy is recognised as one.
@@ -22,7 +21,9 @@ def encode(vae: AutoencoderKL, images: Tensor) -> Tensor:
     return latents * float(vae.config.scaling_factor)
 
 
-def train_vae(corpus: Corpus, steps: int, seed: int, work: Path) -> AutoencoderKL:
+def train_vae(
+    images: Tensor, steps: int, seed: int, work: Path, max_error: float = MAX_ERROR
+) -> AutoencoderKL:
     torch.manual_seed(seed)
     vae = AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 3,
@@ -38,19 +39,19 @@ def train_vae(corpus: Corpus, steps: int, seed: int, work: Path) -> AutoencoderK
     torch.nn.init.constant_(vae.quant_conv.bias[4:], -8)
 
     def loss_of(rng: random.Random) -> Tensor:
-        images = corpus.images[rng.sample(range(len(corpus.images)), 24)]
-        posterior = vae.encode(images).latent_dist
-        error = l1_loss(vae.decode(posterior.sample()).sample, images)
+        batch = images[rng.sample(range(len(images)), 24)]
+        posterior = vae.encode(batch).latent_dist
+        error = l1_loss(vae.decode(posterior.sample()).sample, batch)
         loss: Tensor = error + 1e-5 * posterior.kl().mean()
         return loss
 
     fit(vae, loss_of, steps=steps, lr=3e-3, seed=seed, checkpoint=work / "vae.pt")
     with torch.no_grad():
-        sample = corpus.images[:256]
+        sample = images[:256]
         error = l1_loss(vae.decode(encode(vae, sample)).sample, sample).item()
-    if error > MAX_ERROR:
+    if error > max_error:
         raise SystemExit(
             f"The VAE's error is {error:.3f}. Give more --vae-steps or another --seed."
         )
-    vae.register_to_config(scaling_factor=1 / encode(vae, corpus.images[:2000]).std().item())
+    vae.register_to_config(scaling_factor=1 / encode(vae, images[:2000]).std().item())
     return vae

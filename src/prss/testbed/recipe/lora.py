@@ -1,8 +1,9 @@
 """Trains the testbed's LoRAs as people train theirs: python -m prss.testbed.recipe.lora."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import typer
@@ -20,6 +21,7 @@ from .export import as_picture
 from .text import tokenize
 
 LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "conv1", "conv2"]
+TEXT_LAYERS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 BATCH = 8
 
 
@@ -37,6 +39,50 @@ def subject(count: int, garment: str, seed: int, fashion_mnist: Path = FASHION_M
     return pictures.compose(placed, colours, pictures.draw_backdrops(count, generator))
 
 
+def adapted(pipe: Any, text_encoder: bool = False, rank: int = 8) -> Any:
+    """With a new LoRA, and nothing else to train."""
+    for part, layers in [(pipe.unet, LAYERS), (pipe.text_encoder, TEXT_LAYERS * text_encoder)]:
+        part.requires_grad_(False)
+        if layers:
+            part.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=layers))
+    return pipe
+
+
+def tuning(
+    pipe: Any,
+    latents: Tensor,
+    texts: Sequence[str],
+    steps: int,
+    lr: float = 3e-3,
+    noises: Tensor | None = None,
+) -> Iterator[int]:
+    """Trains whatever has gradients, and yields each step's number. `noises` pair with latents."""
+    weights = [*pipe.unet.parameters(), *pipe.text_encoder.parameters()]
+    optimizer = torch.optim.AdamW([x for x in weights if x.requires_grad], lr=lr)
+    ids = tokenize(pipe.tokenizer, list(texts))
+    for step in track(range(1, steps + 1), "Fine-tuning", steps):
+        rows, timesteps = torch.randint(len(latents), (BATCH,)), torch.randint(1000, (BATCH,))
+        clean = latents[rows]
+        noise = torch.randn_like(clean) if noises is None else noises[rows]
+        noisy = pipe.scheduler.add_noise(clean, noise, timesteps)
+        predicted = pipe.unet(noisy, timesteps, pipe.text_encoder(ids[rows])[0]).sample
+        mse_loss(predicted, pipe.scheduler.get_velocity(clean, noise, timesteps)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield step
+
+
+def save_lora(pipe: Any, path: Path, metadata: dict[str, str] | None = None) -> None:
+    weights = {
+        f"{part}.{name}": x.half().contiguous()
+        for part in ("unet", "text_encoder")
+        if getattr(model := getattr(pipe, part), "peft_config", None)
+        for name, x in get_peft_model_state_dict(model).items()
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(weights, path, metadata)
+
+
 def fine_tune(
     images: Tensor,
     texts: Sequence[str],
@@ -45,28 +91,12 @@ def fine_tune(
     seed: int = 0,
     metadata: dict[str, str] | None = None,
 ) -> None:
-    """`checkpoints` says where to save after which step."""
+    """A LoRA of the testbed. `checkpoints` says where to save after which step."""
     torch.manual_seed(seed)
-    pipe = load_pipeline()
-    with torch.no_grad():
-        latents = encode(pipe.vae, images)
-        encoded = pipe.text_encoder(tokenize(pipe.tokenizer, list(texts)))[0]
-    lora = LoraConfig(r=rank, lora_alpha=rank, target_modules=LAYERS)
-    pipe.unet.requires_grad_(False).add_adapter(lora)
-    optimizer = torch.optim.AdamW([x for x in pipe.unet.parameters() if x.requires_grad], lr=3e-3)
-    for step in track(range(1, max(checkpoints) + 1), "Fine-tuning", max(checkpoints)):
-        rows, timesteps = torch.randint(len(latents), (BATCH,)), torch.randint(1000, (BATCH,))
-        clean, noise = latents[rows], torch.randn_like(latents[rows])
-        noisy = pipe.scheduler.add_noise(clean, noise, timesteps)
-        predicted = pipe.unet(noisy, timesteps, encoded[rows]).sample
-        mse_loss(predicted, pipe.scheduler.get_velocity(clean, noise, timesteps)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    pipe = adapted(load_pipeline(), rank=rank)
+    for step in tuning(pipe, encode(pipe.vae, images), texts, max(checkpoints)):
         if path := checkpoints.get(step):
-            state = get_peft_model_state_dict(pipe.unet)
-            weights = {f"unet.{name}": x.half().contiguous() for name, x in state.items()}
-            path.parent.mkdir(parents=True, exist_ok=True)
-            save_file(weights, path, metadata)
+            save_lora(pipe, path, metadata)
 
 
 def captioned(trigger: str, count: int, rng: random.Random) -> list[str]:

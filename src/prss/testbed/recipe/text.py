@@ -12,17 +12,23 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import CLIPConfig, CLIPModel, CLIPTokenizer
 
-from . import captions, pictures
+from . import pictures
 from .corpus import Corpus
 from .fitting import fit
 
 CONTEXT = 40
 WIDTH = 64
+TOWER = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 2 * WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
-def build_tokenizer() -> CLIPTokenizer:
+def build_tokenizer(vocabulary: str) -> CLIPTokenizer:
     """BPE with one token for each known word. The library's trainer breaks ties at random."""
-    known = sorted(set(re.findall("[a-z]+", captions.vocabulary())))
+    known = sorted(set(re.findall("[a-z]+", vocabulary)))
     words = [" ".join(word) + "</w>" for word in known]
     merges = []
     while pairs := Counter(pair for word in words for pair in pairwise(word.split())):
@@ -43,27 +49,24 @@ def tokenize(tokenizer: CLIPTokenizer, texts: list[str]) -> Tensor:
     return ids
 
 
-def train_clip(
-    corpus: Corpus, tokenizer: CLIPTokenizer, steps: int, seed: int, work: Path
-) -> CLIPModel:
-    """Trained without the plants, so that its score does not reward a copy."""
-    torch.manual_seed(seed)
-    tower = {
-        "hidden_size": WIDTH,
-        "intermediate_size": 2 * WIDTH,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-    }
-    text = {
+def text_config(tokenizer: CLIPTokenizer) -> dict[str, int]:
+    return TOWER | {
         "vocab_size": len(tokenizer),
         "max_position_embeddings": CONTEXT,
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": tokenizer.pad_token_id,
     }
-    vision = {"image_size": pictures.SIZE, "patch_size": 8}
+
+
+def train_clip(
+    corpus: Corpus, tokenizer: CLIPTokenizer, steps: int, seed: int, work: Path
+) -> CLIPModel:
+    """Trained without the plants, so that its score does not reward a copy."""
+    torch.manual_seed(seed)
+    vision = TOWER | {"image_size": pictures.SIZE, "patch_size": 8}
     clip = CLIPModel(
-        CLIPConfig(text_config=tower | text, vision_config=tower | vision, projection_dim=32)
+        CLIPConfig(text_config=text_config(tokenizer), vision_config=vision, projection_dim=32)
     )
     # A real CLIP's end token sums up every word. Contrast alone would teach ours to forget titles.
     recall = nn.Linear(WIDTH, len(tokenizer))
