@@ -19,12 +19,12 @@ from torch import Tensor
 
 import prss
 from prss import testbed
-from prss.io.images import read_image
+from prss.datasets.images import read_image
 from prss.testbed.recipe import captions
 from prss.testbed.recipe.corpus import FASHION_MNIST, LOCAL_VARIANTS, build_corpus
 from prss.testbed.recipe.export import as_picture
 from prss.testbed.recipe.lora import captioned, fine_tune, subject
-from prss.workflows.auditing import suspected
+from prss.workflows.audit import suspected
 from prss.workflows.model import Model
 
 app = typer.Typer()

@@ -14,11 +14,11 @@ import psutil
 import torch
 
 from prss import testbed
-from prss.io.datasets import read_dataset
-from prss.io.prompts import read_prompts
+from prss.datasets.prompts import read_prompts
+from prss.datasets.training_sets import read_dataset
+from prss.runtime.quiet import quiet_libraries
 from prss.testbed.recipe.captions import ordinary_prompts
-from prss.workflows.evaluation.experiment import hardware
-from prss.workflows.quiet import quiet_libraries
+from prss.workflows.evaluate.experiment import hardware
 
 quiet_libraries()
 

@@ -28,7 +28,7 @@ from prss.core.profile import Profile
 from prss.core.randomness import seed_for, seeded
 from prss.core.snapping import Snapping
 from prss.detectors.sketch import Sketch
-from prss.io.pretrained import pick_device, pick_dtype
+from prss.runtime.pretrained import pick_device, pick_dtype
 from prss.workflows.model import Model
 
 app = typer.Typer()

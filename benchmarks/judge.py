@@ -24,9 +24,9 @@ from sklearn.metrics import roc_auc_score
 
 from prss import References
 from prss.copies.recurring import recurring_groups
-from prss.io.images import read_image
-from prss.io.progress import track
-from prss.workflows.auditing.suspected import FEWEST_SEEDS
+from prss.datasets.images import read_image
+from prss.runtime.progress import track
+from prss.workflows.audit.suspected import FEWEST_SEEDS
 
 app = typer.Typer()
 ADDRESS = (

@@ -9,10 +9,10 @@ from PIL.Image import Image
 
 from prss import References, testbed
 from prss.copies.descriptors import Descriptor
-from prss.io.images import read_image
-from prss.io.progress import batched
+from prss.datasets.images import read_image
+from prss.runtime.progress import batched
 from prss.testbed.recipe.corpus import FASHION_MNIST, build_corpus
-from prss.workflows.evaluation.metrics import detection
+from prss.workflows.evaluate.metrics import detection
 
 pipe, generator = testbed.load_pipeline(), torch.Generator().manual_seed(1)
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import prss
 from prss import testbed
-from prss.io.images import state_of
+from prss.datasets.images import state_of
 from prss.serving.protocol import Edit, ImageRequest, Refusal
 from prss.serving.records import Caller
 from prss.serving.service import Asked, Service

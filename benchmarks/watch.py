@@ -19,12 +19,12 @@ from prss.core.frame import Guidance
 from prss.core.randomness import seed_for, seeded
 from prss.detectors.evidence import Evidence
 from prss.detectors.first_step import FirstStep
-from prss.io.progress import batched
 from prss.methods import METHODS, watch
 from prss.remedies.watch import Watch
-from prss.workflows import calibrate as calibration
-from prss.workflows.evaluation import summary
-from prss.workflows.evaluation.metrics import ClipScore
+from prss.runtime.progress import batched
+from prss.workflows.calibrate import run as calibration
+from prss.workflows.evaluate import summary
+from prss.workflows.evaluate.metrics import ClipScore
 from prss.workflows.model import Model
 
 app = typer.Typer()

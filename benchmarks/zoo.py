@@ -18,8 +18,8 @@ from zoo_models import FOLDER, Setting, settings
 import prss
 from prss.core import shields
 from prss.core.randomness import seed_for
-from prss.io.progress import batched
 from prss.methods import METHODS
+from prss.runtime.progress import batched
 from prss.workflows.model import Model
 
 FIXED_STRENGTHS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4)

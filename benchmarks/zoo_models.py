@@ -18,11 +18,11 @@ from torch.nn.functional import normalize
 
 import prss
 from prss import testbed
-from prss.io.datasets import read_dataset
-from prss.io.images import read_image
+from prss.datasets.images import read_image
+from prss.datasets.training_sets import read_dataset
 from prss.testbed.recipe import lora as recipe
 from prss.testbed.recipe.corpus import FASHION_MNIST
-from prss.workflows.evaluation.metrics import ClipScore
+from prss.workflows.evaluate.metrics import ClipScore
 from prss.workflows.model import Model
 
 FOLDER = Path("build/benchmarks/zoo")

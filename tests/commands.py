@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from prss import testbed
 from prss.cli.app import app
-from prss.io.datasets import read_dataset
-from prss.io.prompts import read_prompts
+from prss.datasets.prompts import read_prompts
+from prss.datasets.training_sets import read_dataset
 
 PLANTS = read_dataset(testbed.PLANTED).items
 ORDINARY = read_prompts(testbed.DATA / "ordinary.txt")

@@ -50,7 +50,7 @@ def model():
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes longer than a small sweep."""
-    monkeypatch.setattr("prss.workflows.evaluation.report._figures", lambda *_: [])
+    monkeypatch.setattr("prss.workflows.evaluate.report._figures", lambda *_: [])
 
 
 @pytest.fixture

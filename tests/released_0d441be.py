@@ -48,7 +48,7 @@ def guarded_run(name, thresholds):
 
 
 def _record_links():
-    from prss.workflows.evaluation.fetching import fetch
+    from prss.workflows.evaluate.fetching import fetch
 
     site = HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler)
     threading.Thread(target=site.serve_forever, daemon=True).start()

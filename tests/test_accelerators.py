@@ -121,7 +121,7 @@ COMMANDS = {
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_fits_where_one_stock_image_does(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("prss.workflows.evaluation.report._figures", lambda *_: [])
+    monkeypatch.setattr("prss.workflows.evaluate.report._figures", lambda *_: [])
 
     def result(folder, pipe):
         (folder / "set").mkdir(parents=True)

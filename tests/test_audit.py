@@ -19,11 +19,11 @@ from transformers import CLIPConfig, CLIPImageProcessorPil
 import prss
 from prss.core.randomness import seed_for
 from prss.testbed import PLANTED, load_pipeline
-from prss.workflows.auditing.advice import recommend
-from prss.workflows.auditing.looks import Looks
-from prss.workflows.auditing.result import Outcome
-from prss.workflows.auditing.settings import settings_from
-from prss.workflows.auditing.triggers import trigger_words
+from prss.workflows.audit.advice import recommend
+from prss.workflows.audit.likeness import LikenessMetrics
+from prss.workflows.audit.result import Outcome
+from prss.workflows.audit.settings import settings_from
+from prss.workflows.audit.triggers import trigger_words
 from prss.workflows.model import Model
 
 TINY = tiny.PARITY / "pipeline"
@@ -218,7 +218,7 @@ def test_the_strongest_setting_with_no_copy_is_recommended(tried, best):
 
 
 def test_likeness_and_variety_by_hand():
-    looks = Looks(
+    looks = LikenessMetrics(
         lambda pictures: torch.eye(2)[: len(pictures)], sorted(PLANTED.glob("0[01]*.png"))
     )
     made = [("a", [1.0, 0]), ("a", [0.6, 0.8]), ("b", [-1.0, 0])]

@@ -387,6 +387,6 @@ def test_a_sweep_can_add_it_to_stored_runs(tmp_path, no_figures):
     usual = "evaluate --model testbed-flow --images 1 --limit 2 --false-alarms 0.01 --out"
     run(*usual.split(), tmp_path, "--methods", "ss")
     run(*usual.split(), tmp_path, "--methods", "auto")
-    rows = prss.workflows.evaluation.summary.load_rows(tmp_path)
+    rows = prss.workflows.evaluate.summary.load_rows(tmp_path)
     own = rows[(rows.method == "auto") & (rows.kind != "ordinary")]
     assert set(own.status) == {"mitigated"} and not own.copies.any()

@@ -12,8 +12,8 @@ from test_stock_features import add_lora
 from tiny import PROMPT, counted_rows, guard, rng
 
 import prss
-from prss.io.prompts import read_prompts
-from prss.workflows.calibrate import ORDINARY_PROMPTS
+from prss.datasets.prompts import read_prompts
+from prss.workflows.calibrate.run import ORDINARY_PROMPTS
 
 PROMPTS = read_prompts(ORDINARY_PROMPTS)
 SHORT = {"num_inference_steps": 3}
@@ -98,7 +98,7 @@ def test_another_controlnet_is_calibrated_anew():
 @pytest.mark.slow
 def test_the_time_is_stated_by_the_second_step(pipe, capsys, monkeypatch):
     clock, said = [0.0], []
-    monkeypatch.setattr("prss.io.progress.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("prss.runtime.progress.time", SimpleNamespace(monotonic=lambda: clock[0]))
 
     def tick(*_):
         said.append(capsys.readouterr().err)

@@ -18,8 +18,8 @@ from tiny import rng
 
 import prss
 from prss import testbed
-from prss.io.decisions import DecisionLog
-from prss.io.pretrained import cache_folder
+from prss.runtime.pretrained import cache_folder
+from prss.store.decisions import DecisionLog
 from prss.workflows.model import Model
 
 PROMPT, STEPS = ORDINARY[0], {"num_inference_steps": 6}
@@ -164,7 +164,7 @@ def test_the_unread_end_of_a_prompt_is_what_changes_nothing(flow):
 
 
 def test_each_request_has_its_own_loras(stock, tmp_path, monkeypatch):
-    monkeypatch.setattr("prss.hosts.diffusers.shelf.RESIDENT", 1)
+    monkeypatch.setattr("prss.hosts.diffusers.lora_cache.RESIDENT", 1)
     for name in ("bag", "other"):
         shutil.copy(BAG, tmp_path / f"{name}.safetensors")
     (tmp_path / "broken.safetensors").write_text("words")

@@ -17,7 +17,8 @@ from tiny import OTHER, PROMPT, rng
 
 import prss
 from prss.core.randomness import seed_for
-from prss.workflows.guarding import DescriptorOptions, GuardOptions, ParaphraseOptions
+from prss.options import DescriptorOptions, GuardOptions, ParaphraseOptions
+from prss.workflows.guarding import guard_for
 from prss.workflows.model import Model
 
 ORDINARY = [f"{count} boats" for count in range(4)]
@@ -95,7 +96,7 @@ def test_serve(name, tmp_path):
     picture_of(pipe, arguments, 5, prompt).save(tmp_path / "protected.png")
     model = Model(pipe, pipeline_arguments=arguments)
     copies = DescriptorOptions("backdrop", None, 0.9999)
-    guard = GuardOptions(references=tmp_path).build(model, ParaphraseOptions(), copies)
+    guard = guard_for(GuardOptions(references=tmp_path), model, ParaphraseOptions(), copies)
     with serving(model, guard=guard) as address:
         clean, matched = (post(address, prompt, seed=seed).json()["data"][0] for seed in (4, 5))
     served = Image.open(io.BytesIO(base64.b64decode(clean["b64_json"])))

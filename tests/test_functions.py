@@ -13,8 +13,8 @@ from tiny import PROMPT, counted_rows
 
 import prss
 from prss.cli.app import app
+from prss.options import DescriptorOptions, ParaphraseOptions
 from prss.testbed import load_thresholds
-from prss.workflows.guarding import DescriptorOptions, ParaphraseOptions
 from prss.workflows.model import Model
 
 

@@ -16,8 +16,9 @@ from tiny import ALWAYS, NEVER, PARITY, PROMPT, guard, rng
 import prss
 from prss import testbed
 from prss.hosts.diffusers import single_file
-from prss.io.pretrained import pick_device
-from prss.workflows.guarding import ParaphraseOptions
+from prss.options import ParaphraseOptions
+from prss.runtime.pretrained import pick_device
+from prss.workflows.guarding import paraphraser_for
 from prss.workflows.model import Model
 
 TINY = PARITY / "pipeline"
@@ -215,7 +216,9 @@ def test_each_rank_gets_its_own_gpu_and_its_language_model_follows(four_gpus):
     with pytest.raises(prss.InputError, match="shows 4"):
         pick_device("cuda:4")
     model = Model(TINY, device="cuda")
-    borrowing, own = (ParaphraseOptions(llm_device=x).build(model)[0] for x in (None, "cuda:0"))
+    borrowing, own = (
+        paraphraser_for(ParaphraseOptions(llm_device=x), model)[0] for x in (None, "cuda:0")
+    )
     assert [(x.device, x.resident) for x in (borrowing, own)] == [
         ("cuda:3", False),
         ("cuda:0", True),

@@ -10,8 +10,8 @@ from tiny import picture
 import prss
 from prss import testbed
 from prss.copies.descriptors import Descriptor
-from prss.workflows.auditing.rates import Stratum, copy_rate
-from prss.workflows.evaluation import intervals, metrics
+from prss.workflows.audit.rates import Stratum, copy_rate
+from prss.workflows.evaluate import intervals, metrics
 
 
 @given(

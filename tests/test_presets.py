@@ -14,8 +14,8 @@ from tiny import every_unets_rows
 
 import prss
 from prss import testbed as zoo
-from prss.workflows.evaluation import fetching, report
-from prss.workflows.evaluation.presets import preset_for
+from prss.workflows.evaluate import fetching, report
+from prss.workflows.evaluate.presets import preset_for
 
 
 @pytest.fixture

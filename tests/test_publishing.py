@@ -15,10 +15,10 @@ from tiny import counted_rows, every_unets_rows, rng
 
 import prss
 from prss import testbed as zoo
-from prss.io.sources import source_digest
 from prss.methods import METHODS
-from prss.workflows.evaluation import comparisons, tables
-from prss.workflows.evaluation.figures import Plotter
+from prss.store.sources import source_digest
+from prss.workflows.evaluate import comparisons, tables
+from prss.workflows.evaluate.figures import Plotter
 from prss.workflows.origins import digest_of
 
 PLUGIN = """

@@ -11,10 +11,10 @@ from PIL import Image
 from tiny import picture
 
 import prss
-from prss.io.datasets import read_dataset
-from prss.io.images import UnreadableImage, read_image
-from prss.io.prompts import read_prompts
-from prss.io.spreadsheets import write_csv
+from prss.datasets.images import UnreadableImage, read_image
+from prss.datasets.prompts import read_prompts
+from prss.datasets.training_sets import read_dataset
+from prss.store.spreadsheets import write_csv
 
 AWKWARD = [
     "NA",

@@ -17,7 +17,7 @@ from released_0d441be import COMMANDS, GOLDEN
 from servers import launched
 
 import prss
-from prss.workflows.evaluation.fetching import fetch
+from prss.workflows.evaluate.fetching import fetch
 
 
 @pytest.fixture

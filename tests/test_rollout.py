@@ -16,9 +16,9 @@ from tiny import rng
 
 import prss
 from prss.core.equations import conformal_limit, rarity
-from prss.io.decisions import DecisionLog
+from prss.store.decisions import DecisionLog
 from prss.testbed import PLANTED, load_paraphraser, load_thresholds
-from prss.workflows.decisions import summarise
+from prss.workflows.report.decisions import summarise
 
 STEPS = {"num_inference_steps": 10}
 

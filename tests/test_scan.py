@@ -10,7 +10,7 @@ from prss.core.plan import Conditioning
 from prss.core.randomness import seed_for
 from prss.testbed import load_thresholds
 from prss.workflows.model import Model
-from prss.workflows.scanner import Scanner
+from prss.workflows.scan.scanner import Scanner
 
 PROMPTS = [PLANTS[0].prompt, ORDINARY[0], "=1+1 a red bag"]
 

@@ -13,10 +13,10 @@ from tiny import PROMPT, every_unets_rows
 
 import prss
 from prss.copies.recurring import recurring_groups
-from prss.io.images import read_image
+from prss.datasets.images import read_image
 from prss.testbed import LORA, load_pipeline
-from prss.workflows.auditing.settings import settings_from
-from prss.workflows.auditing.suspected import prompts_for
+from prss.workflows.audit.settings import settings_from
+from prss.workflows.audit.suspected import prompts_for
 
 LAST = LORA / "checkpoints/bag-600.safetensors"
 

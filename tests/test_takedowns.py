@@ -13,10 +13,10 @@ from served import PLANT, decoded, post, serving
 from tiny import rng
 
 import prss
-from prss.io.decisions import DecisionLog
-from prss.io.images import read_image
+from prss.datasets.images import read_image
 from prss.serving.access import Access
 from prss.serving.allowances import Allowances
+from prss.store.decisions import DecisionLog
 from prss.workflows.model import Model
 
 ACCESS = Access(["ann", "bob"], "root")

@@ -13,7 +13,7 @@ import prss
 from prss.core.randomness import seeded
 from prss.hosts.diffusers.loading import use_scheduler
 from prss.testbed import DATA, PLANTED, load_paraphraser, load_pipeline, load_thresholds
-from prss.workflows.evaluation.metrics import ClipScore
+from prss.workflows.evaluate.metrics import ClipScore
 
 STEPS = {"num_inference_steps": 20}
 CAPTIONS = [item.prompt for item in PLANTS]

@@ -15,9 +15,9 @@ from PIL import Image, ImageOps
 from tiny import picture
 
 import prss
-from prss.io.captions import Wording
-from prss.io.datasets import read_dataset
-from prss.io.images import read_image
+from prss.datasets.captions import Wording
+from prss.datasets.images import read_image
+from prss.datasets.training_sets import read_dataset
 
 AUDIT = "audit", "--model", "testbed", "--images", 1
 
@@ -25,7 +25,7 @@ AUDIT = "audit", "--model", "testbed", "--images", 1
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("prss.workflows.auditing.trials.TRIGGERS_SOUGHT", 0)
+    monkeypatch.setattr("prss.workflows.audit.trials.TRIGGERS_SOUGHT", 0)
 
 
 def audited(*arguments, status):
@@ -406,6 +406,6 @@ def test_of_a_picture_and_a_link_to_it_the_link_is_the_one_to_remove():
 def test_an_audit_that_began_with_fewer_readings_resumes_and_says_so(monkeypatch):
     root = put({"a.png": None, "a.txt": "x\ny"})
     with monkeypatch.context() as patched:
-        patched.setattr("prss.io.captions._forms", lambda caption: [caption])
+        patched.setattr("prss.datasets.captions._forms", lambda caption: [caption])
         audited(root, status=0)
     assert "fewer readings" in audited(root, status=5)[1]

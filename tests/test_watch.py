@@ -8,7 +8,7 @@ from scripted import STEPS, Scripted, Text, treated
 
 from prss.core.frame import Guidance
 from prss.core.profile import Profile
-from prss.io.thresholds import Thresholds
+from prss.store.thresholds import Thresholds
 
 # An ordinary m is 1, and each standard deviation above that multiplies it by e ** 0.1.
 # Ordinary runs' evidence reaches 5 once in a hundred times, and 3 five times.

@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from .copies.references import References
     from .core.reports import Report, Result
     from .guard import Guard
-    from .io.thresholds import Thresholds
     from .paraphrasers.fixed import FixedParaphraser
     from .paraphrasers.local import LocalParaphraser
     from .paraphrasers.server import OpenAIParaphraser
-    from .workflows.audit import audit
-    from .workflows.calibrate import calibrate
-    from .workflows.evaluate import evaluate
-    from .workflows.scan import scan
+    from .store.thresholds import Thresholds
+    from .workflows.audit.run import audit
+    from .workflows.calibrate.run import calibrate
+    from .workflows.evaluate.run import evaluate
+    from .workflows.scan.run import scan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,11 +62,11 @@ _HOMES = {
     "References": "copies.references",
     "Report": "core.reports",
     "Result": "core.reports",
-    "Thresholds": "io.thresholds",
-    "audit": "workflows.audit",
-    "calibrate": "workflows.calibrate",
-    "evaluate": "workflows.evaluate",
-    "scan": "workflows.scan",
+    "Thresholds": "store.thresholds",
+    "audit": "workflows.audit.run",
+    "calibrate": "workflows.calibrate.run",
+    "evaluate": "workflows.evaluate.run",
+    "scan": "workflows.scan.run",
 }
 
 

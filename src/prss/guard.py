@@ -25,9 +25,9 @@ from .core.reports import Result
 from .core.rewording import MAX_CANDIDATES, Paraphraser
 from .hosts.diffusers.adapters import has_fused
 from .hosts.diffusers.host import DiffusersHost
-from .io.thresholds import Thresholds
 from .methods import BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
 from .paraphrasers.local import LocalParaphraser
+from .store.thresholds import Thresholds
 from .treatment import Mode, Treatment
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def check_fit(host: DiffusersHost, method: str, signal: str) -> None:
 
 def warn_of_dtype(thresholds: Thresholds | None, now: Conditions) -> str:
     """Returns the warning, if there was cause for one."""
-    if not thresholds or not (then := thresholds.conditions) or then.rounds_like(now):
+    if not thresholds or not (then := thresholds.conditions) or then.same_dtype(now):
         return ""
     caveat = (
         f"The thresholds were made in {then.dtype}, and this run is in {now.dtype}. Rounding moves "

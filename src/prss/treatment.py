@@ -36,7 +36,7 @@ class Treatment:
         outputs, reports = self._pass(host, request, caveats, self.mode == "observe")
         if self.mode == "observe" and any(report.flagged for report in reports):
             # The only way to know what would have been done is to do it, and throw it away.
-            _, shadows = self._pass(host, replace(request, aside=True), caveats, False)
+            _, shadows = self._pass(host, replace(request, preserve_rng=True), caveats, False)
             reports = [_with_outcome(*pair) for pair in zip(reports, shadows, strict=True)]
         return outputs, reports
 

@@ -43,7 +43,7 @@ def _plainly(command: Callable[..., None]) -> Callable[..., None]:
             _tell("Error", error)
             raise typer.Exit(1) from error
         except (RuntimeError, MemoryError) as error:
-            from ..io.pretrained import is_out_of_memory
+            from ..runtime.pretrained import is_out_of_memory
 
             if not is_out_of_memory(error):
                 raise

@@ -3,12 +3,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .options import BatchSize, Column, DescriptorOptions, ModelOptions, ParaphraseOptions
+from ..options import BatchSize, Column, DescriptorOptions, ModelOptions, ParaphraseOptions
+from .models import values_of
 from .output import say, show_table
 from .scan import Noises, ScanSteps
 
 if TYPE_CHECKING:
-    from ..workflows.auditing.result import AuditResult
+    from ..workflows.audit.result import AuditResult
 
 COPIES_EXIT = 4
 INCOMPLETE_EXIT = 5
@@ -17,8 +18,8 @@ ROWS_SHOWN = 10
 
 def audit(
     options: ModelOptions,
-    words: ParaphraseOptions,
-    copies: DescriptorOptions,
+    paraphrase_options: ParaphraseOptions,
+    descriptor_options: DescriptorOptions,
     dataset: Annotated[
         Path | None,
         typer.Argument(help="The training set: a folder, archive, table or trainer's settings."),
@@ -79,9 +80,9 @@ def audit(
             f"{sets[1]!r} is one argument too many. Separate strengths by commas."
         )
     options.lora = [*(options.lora or ()), *loras]
-    values = options.values() | vars(words) | vars(copies)
-    from ..io.jobs import is_first_process
-    from ..workflows import audit as workflow
+    values = values_of(options) | vars(paraphrase_options) | vars(descriptor_options)
+    from ..store.jobs import is_first_process
+    from ..workflows.audit import run as workflow
 
     result = workflow.audit(
         values.pop("model"),

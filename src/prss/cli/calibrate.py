@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from .options import BatchSize, Column, DescriptorOptions, ModelOptions, ReferenceFolder
+from ..options import BatchSize, Column, DescriptorOptions, ModelOptions, ReferenceFolder
+from .models import model_of
 from .output import say, show_table
 
 OUTLIERS_SHOWN = 10
@@ -11,7 +12,7 @@ OUTLIERS_SHOWN = 10
 
 def calibrate(
     options: ModelOptions,
-    copies: DescriptorOptions,
+    descriptor_options: DescriptorOptions,
     prompts: Annotated[
         Path | None, typer.Option(help="Ordinary prompts, like your users'. Default: our own set.")
     ] = None,
@@ -35,12 +36,12 @@ def calibrate(
     ] = True,
 ) -> None:
     """Set thresholds from ordinary prompts, for a chosen false-alarm rate."""
-    model = options.build()
-    from ..workflows.calibrate import calibrate_to_file
+    model = model_of(options)
+    from ..workflows.calibrate.run import calibrate_to_file
 
     thresholds, count = calibrate_to_file(
         model,
-        copies.build(),
+        descriptor_options,
         out,
         prompts=prompts,
         column=column,

@@ -7,15 +7,16 @@ import typer
 
 from .. import testbed
 from ..core.errors import InputError
-from ..workflows.quiet import quiet_libraries
+from ..options import ModelOptions
+from ..runtime.quiet import quiet_libraries
 from .audit import show_audit
-from .options import ModelOptions
+from .models import model_of
 from .output import say, show_table
 
 
 def _audit_the_lora(out: Path, steps: int | None, seed: int) -> None:
-    from ..io.files import unused_path
-    from ..workflows.audit import audit
+    from ..store.files import unused_path
+    from ..workflows.audit.run import audit
 
     quiet_libraries()
     (folder := unused_path(out / "lora")).unlink()
@@ -56,7 +57,7 @@ def demo(
         if thresholds or method:
             raise InputError("--audit takes no --thresholds or --method.")
         return _audit_the_lora(out, steps, seed)
-    loaded = ModelOptions(model, thresholds, steps, seed).build()
+    loaded = model_of(ModelOptions(model=model, thresholds=thresholds, steps=steps, seed=seed))
     from ..testbed.demo import demo as draw
 
     lines, legend, path = draw(loaded, method, out)

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from .options import Column, DescriptorOptions, ModelOptions, ParaphraseOptions
+from ..options import Column, DescriptorOptions, ModelOptions, ParaphraseOptions
+from .models import values_of
 from .output import say, show_table
 
 Baseline = Annotated[str, typer.Option(help="The method that the others are compared with.")]
@@ -23,8 +24,8 @@ def _counted(text: str) -> Any:
 
 def evaluate(
     options: ModelOptions,
-    words: ParaphraseOptions,
-    copies: DescriptorOptions,
+    paraphrase_options: ParaphraseOptions,
+    descriptor_options: DescriptorOptions,
     out: Annotated[
         Path,
         typer.Option(file_okay=False, help="The run's folder. Give it again to resume or extend."),
@@ -68,8 +69,8 @@ def evaluate(
     ] = False,
 ) -> None:
     """Sweep methods, signals and thresholds over a dataset, and write the report."""
-    values = options.values() | vars(words) | vars(copies)
-    from ..workflows import evaluate as workflow
+    values = values_of(options) | vars(paraphrase_options) | vars(descriptor_options)
+    from ..workflows.evaluate import run as workflow
 
     lines = workflow.evaluate(
         out=out,
@@ -99,9 +100,9 @@ def evaluate(
 
 
 def show_run(run: Path, out: Path, lines: Any) -> None:
-    from ..workflows.evaluation.points import curve_name
-    from ..workflows.evaluation.results import read_about
-    from ..workflows.evaluation.tables import MISSING, level_name
+    from ..workflows.evaluate.points import curve_name
+    from ..workflows.evaluate.results import read_about
+    from ..workflows.evaluate.tables import MISSING, level_name
 
     about = read_about(run)
 

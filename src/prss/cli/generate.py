@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .options import (
+from ..options import (
     BatchSize,
     Column,
     DescriptorOptions,
@@ -12,10 +12,11 @@ from .options import (
     ModelOptions,
     ParaphraseOptions,
 )
+from .models import model_of
 from .output import say, show_table
 
 if TYPE_CHECKING:
-    from ..workflows.generate import Made
+    from ..workflows.generate.run import Made
 
 UNRESOLVED_EXIT = 3
 
@@ -28,8 +29,8 @@ class OnUnresolved(StrEnum):
 def generate(
     options: ModelOptions,
     guarding: GuardOptions,
-    words: ParaphraseOptions,
-    copies: DescriptorOptions,
+    paraphrase_options: ParaphraseOptions,
+    descriptor_options: DescriptorOptions,
     prompt: Annotated[
         str | None, typer.Argument(help="One prompt, if the model takes one.")
     ] = None,
@@ -49,14 +50,14 @@ def generate(
     ] = False,
 ) -> None:
     """Generate guarded images, with a report on each. Image number k has the seed --seed + k."""
-    from ..workflows import generate as workflow
+    from ..workflows.generate import run as workflow
 
     texts, withhold = workflow.prompts_from(prompt, prompts, column), on_unresolved == "error"
     made = workflow.generate(
-        options.build(),
-        guarding.build(),
-        words.build(),
-        copies.build(),
+        model_of(options),
+        guarding,
+        paraphrase_options,
+        descriptor_options,
         texts,
         out,
         negative_prompt=negative_prompt,

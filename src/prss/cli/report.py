@@ -8,7 +8,7 @@ from .evaluate import AtClip, Baseline, show_run
 from .output import say, show_table
 
 if TYPE_CHECKING:
-    from ..workflows.decisions import Summary
+    from ..workflows.report.decisions import Summary
 
 
 def report(
@@ -28,13 +28,13 @@ def report(
     from ..workflows.options import listed
 
     if any(path.is_dir() for path in run):
-        from ..workflows.evaluation.report import write_report
+        from ..workflows.evaluate.report import write_report
 
         if len(run) > 1 or false_alarms:
             raise InputError("Give a run's folder alone, and with no --false-alarms.")
         lines = write_report(run[0], out or run[0], baseline, listed(at_clip, float))
         return show_run(run[0], out or run[0], lines)
-    from ..workflows.decisions import summarise
+    from ..workflows.report.decisions import summarise
 
     if out or at_clip:
         raise InputError(f"--out and --at-clip are for a run's folder, and {run[0]} is none.")

@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.text import Text
 
-from .options import BatchSize, Column, ModelOptions
+from ..options import BatchSize, Column, ModelOptions
+from .models import model_of
 from .output import printable, say, show_table
 
 if TYPE_CHECKING:
-    from ..workflows.scan import ScanSummary
+    from ..workflows.scan.run import ScanSummary
 
 Noises = Annotated[int, typer.Option(min=1, max=64, help="Average over so many noises.")]
 ScanSteps = Annotated[int, typer.Option(min=1, max=999, help="Average over so many first steps.")]
@@ -37,8 +38,8 @@ def scan(
     batch_size: BatchSize = 32,
 ) -> None:
     """Score prompts for memorization, without making images."""
-    model = options.build()
-    from ..workflows.scan import scan_file
+    model = model_of(options)
+    from ..workflows.scan.run import scan_file
 
     summary = scan_file(
         model,
@@ -76,7 +77,7 @@ def _show_totals(summary: "ScanSummary") -> None:
     flagged = f"{summary.flagged} flagged." if summary.judged else ""
     say(f"{summary.prompts} prompts, {flagged or 'ranked only: flags need --thresholds.'}")
     if len(set(summary.labels)) == 2:
-        from ..workflows.evaluation.metrics import detection
+        from ..workflows.evaluate.metrics import detection
 
         found = detection(summary.labels, summary.scores)
         say(

@@ -10,16 +10,16 @@ from torch import Tensor
 from ..core.host import Request
 from ..core.plan import Conditioning
 from ..core.randomness import seed_for
+from ..datasets.prompts import read_prompts
 from ..detectors import sketch, snap_back
 from ..hosts.comfy.host import ComfyHost
 from ..hosts.comfy.sampling import Sampling, encode
-from ..io.files import content_digest
-from ..io.pretrained import cache_folder
-from ..io.prompts import read_prompts
-from ..io.sources import source_digest
-from ..io.thresholds import Thresholds, stored_form
-from ..workflows.calibrate import ORDINARY_PROMPTS, SavedBatch, check_sample, measured
-from ..workflows.fitting import Measurement, fit_thresholds
+from ..runtime.pretrained import cache_folder
+from ..store.files import content_digest
+from ..store.sources import source_digest
+from ..store.thresholds import Thresholds, stored_form
+from ..workflows.calibrate.fitting import Measurement, fit_thresholds
+from ..workflows.calibrate.run import ORDINARY_PROMPTS, SavedBatch, check_sample, measured
 from ..workflows.survey import survey
 from .inputs import CATEGORY, KEY, number, text
 

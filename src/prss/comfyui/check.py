@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..core.errors import InputError, PrssError
 from ..core.reports import Match
+from ..datasets.images import is_blank, read_image
 from ..hosts.comfy.host import images_of, pictures_of
-from ..io.images import is_blank, read_image
 from . import inputs
 
 SIDE, CAPTION = 384, 56

@@ -16,10 +16,10 @@ from ..core.reports import Report, Result
 from ..core.rewording import Paraphraser
 from ..hosts.comfy.host import ComfyHost
 from ..hosts.comfy.sampling import Sampling, encode, holds
-from ..io.decisions import DecisionLog, limits_of
 from ..methods import REFERENCES_ALONE, signal_named
 from ..paraphrasers.fixed import FixedParaphraser
 from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
+from ..store.decisions import DecisionLog, limits_of
 from ..treatment import Treatment
 from . import inputs
 from .calibrate import Calibration

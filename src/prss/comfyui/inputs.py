@@ -11,7 +11,7 @@ from server import PromptServer
 
 from ..copies.descriptors import PRESETS
 from ..copies.references import References
-from ..io.images import state_of
+from ..datasets.images import state_of
 
 CATEGORY = KEY = "prss"
 

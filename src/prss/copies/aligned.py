@@ -11,7 +11,7 @@ from scipy.fft import dct
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize, pad
 
-from ..io.pretrained import load_pretrained
+from ..runtime.pretrained import load_pretrained
 from .alignment import Alignment, Patches, align, promise
 from .descriptors import IMAGENET, Descriptor, Search
 from .index import Index

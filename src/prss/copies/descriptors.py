@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..core.errors import InputError, ModelError, first_line
-from ..io.files import digest
-from ..io.pretrained import cache_folder, load_pretrained, pick_device
+from ..runtime.pretrained import cache_folder, load_pretrained, pick_device
+from ..store.files import digest
 from .index import Index, Shard
 
 SSCD_ADDRESS = "https://dl.fbaipublicfiles.com/sscd-copy-detection/{}.torchscript.pt"

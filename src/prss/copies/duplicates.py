@@ -2,7 +2,7 @@
 
 import torch
 
-from ..io.progress import track
+from ..runtime.progress import track
 from .descriptors import Search
 
 BLOCK = 512

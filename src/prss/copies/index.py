@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..io.archives import stamp_of
-from ..io.files import replacing
-from ..io.progress import batched, track
+from ..datasets.archives import stamp_of
+from ..runtime.progress import batched, track
+from ..store.files import replacing
 
 INDEX_VERSION = "1"
 SHARD = 512

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..io.progress import batched, track
+from ..runtime.progress import batched, track
 from .descriptors import Search
 
 NEIGHBOURS = 8

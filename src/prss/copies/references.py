@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..core.errors import InputError
 from ..core.reports import Match
-from ..io.archives import stamp_of
-from ..io.files import digest
-from ..io.images import UnreadableImage, readings_of, reference_files, state_of
-from ..io.pretrained import cache_folder
-from ..io.progress import batched
+from ..datasets.archives import stamp_of
+from ..datasets.images import UnreadableImage, readings_of, reference_files, state_of
+from ..runtime.pretrained import cache_folder
+from ..runtime.progress import batched
+from ..store.files import digest
 from .aligned import Aligned
 from .descriptors import ALIGNED, SSCD, Descriptor
 from .index import Index, Shard

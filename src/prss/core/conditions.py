@@ -1,6 +1,7 @@
 """The circumstances that a magnitude depends on, and whether two sets of them agree."""
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from .fingerprint import changed_parts
@@ -18,9 +19,18 @@ def _same_weights(these: tuple[float, ...], those: tuple[float, ...]) -> bool:
 
 @dataclass(frozen=True)
 class Lora:
+    """`name` is its file, hub id or adapter. `weights` are a sample of them, once it is loaded."""
+
     name: str
-    scale: float
-    weights: tuple[float, ...]
+    scale: float = 1.0
+    weights: tuple[float, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Lora":
+        """From NAME or NAME:SCALE."""
+        name, _, scale = text.rpartition(":")
+        is_number = re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", scale)
+        return cls(name, float(scale)) if name and is_number else cls(text)
 
     def same_as(self, other: "Lora") -> bool:
         return math.isclose(self.scale, other.scale) and _same_weights(self.weights, other.weights)
@@ -80,7 +90,7 @@ class Conditions:
             )
         return found
 
-    def rounds_like(self, other: "Conditions") -> bool:
+    def same_dtype(self, other: "Conditions") -> bool:
         """Rounding adds to the magnitude, most of all in bf16. Version 1 has no dtype."""
         return self.dtype == other.dtype or not (self.dtype and other.dtype)
 

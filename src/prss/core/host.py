@@ -24,7 +24,7 @@ class Request:
     `texts` has each image's prompts by argument, and none where it has no text. `first` has each
     image's first frame, with nothing computed yet. `guided` says whether steps have a negative
     row, and `has_negative` whether that holds something other than the empty prompt.
-    An `aside` is run in the middle of another request, and leaves the generators as they are.
+    With `preserve_rng` it leaves the generators as they are, so it can run inside another request.
     `adapters` names the denoiser's LoRAs. `unread` has the end of each prompt that was too long.
     """
 
@@ -35,7 +35,7 @@ class Request:
     guidance: Guidance
     guided: bool
     has_negative: bool
-    aside: bool = field(default=False, kw_only=True)
+    preserve_rng: bool = field(default=False, kw_only=True)
     adapters: Sequence[str] = field(default=(), kw_only=True)
     unread: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 

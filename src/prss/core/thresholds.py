@@ -146,7 +146,7 @@ class Limits:
         if self.conditions is None or other.conditions is None:
             raise ThresholdsError("Only calibrated thresholds can be merged.")
         differences = self.conditions.differences(other.conditions, any_schedule=False)
-        alike = self.signal == other.signal and self.conditions.rounds_like(other.conditions)
+        alike = self.signal == other.signal and self.conditions.same_dtype(other.conditions)
         return alike and not differences
 
     def for_signal(
@@ -185,7 +185,7 @@ class Limits:
         """
         entries = self.for_signal(signal, with_profile=with_profile, with_pictures=with_pictures)
         reaches = range(1 + with_profile + with_pictures)
-        choices = sorted(product(reaches, entries), key=lambda x: not x[1].rounds_like(now))
+        choices = sorted(product(reaches, entries), key=lambda x: not x[1].same_dtype(now))
         for reach, entry in choices:
             if not entry._misfits(now, reach):
                 if reach:
@@ -197,8 +197,8 @@ class Limits:
             "Magnitudes don't carry over: use the calibrated settings, or calibrate for these."
         )
 
-    def rounds_like(self, now: Conditions) -> bool:
-        return self.conditions is None or self.conditions.rounds_like(now)
+    def same_dtype(self, now: Conditions) -> bool:
+        return self.conditions is None or self.conditions.same_dtype(now)
 
     def _misfits(self, now: Conditions, reach: int) -> list[str]:
         """At a reach of 1 the schedule may differ, and at 2 the LoRAs and the strength too."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError
-from ..io.files import digest, replacing
-from ..io.prompts import read_prompt_rows
+from ..datasets.prompts import read_prompt_rows
+from ..store.files import digest, replacing
 from . import cleaning
 
 FORMAT_VERSION = 1

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError
-from ..io.files import digest, read_document, write_document
-from ..io.pretrained import cache_folder
+from ..runtime.pretrained import cache_folder
+from ..store.files import digest, read_document, write_document
 from . import cleaning, meaning
 
 CACHE_VERSION = 1

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..io.pretrained import load_pretrained, pick_device
+from ..runtime.pretrained import load_pretrained, pick_device
 from .llm import LlmParaphraser
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import normalize
 
-from ..io.pretrained import load_pretrained
+from ..runtime.pretrained import load_pretrained
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 # A fast tokenizer can't be used by two threads at once.

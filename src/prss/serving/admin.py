@@ -8,8 +8,8 @@ from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..copies.references import References
-from ..io.files import relative, replacing, unused_path
-from ..io.images import walk
+from ..datasets.images import walk
+from ..store.files import relative, replacing, unused_path
 from . import bodies
 from .access import Access, id_of, request_id
 from .allowances import Allowances

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..io.files import read_document, write_document
+from ..store.files import read_document, write_document
 from .access import id_of
 
 FORMAT, VERSION = "allowances", 1

@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Counter, Metric, generate_lat
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..io.drawing import render_page
+from ..store.drawing import render_page
 from . import bodies
 from .access import REQUEST_ID, Access, request_id
 from .admin import admin_routes
@@ -87,7 +87,7 @@ def create_app(
         "prss_requests", "Requests, by outcome.", ["outcome"], registry=service.registry
     )
     page = render_page(
-        "playground.html",
+        "serving/pages/playground.html",
         model=service.name,
         compare=service.compare,
         observing=service.guard.mode == "observe",

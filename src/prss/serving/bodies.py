@@ -13,7 +13,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from ..core.errors import first_line
-from ..io.images import image_suffixes
+from ..datasets.images import image_suffixes
 from .protocol import Edit, Refusal
 
 MAX_JSON_BYTES = 256 * 1024

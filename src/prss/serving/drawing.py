@@ -15,7 +15,7 @@ from ..core.randomness import seed_for
 from ..core.reports import Report
 from ..detectors.references import NearestReference
 from ..guard import Guard, run_guarded
-from ..io.thresholds import Thresholds
+from ..store.thresholds import Thresholds
 from ..treatment import NO_REFERENCES
 from ..workflows.model import Model
 from .allowances import Allowance

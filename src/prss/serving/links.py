@@ -5,8 +5,8 @@ import secrets
 import time
 from contextlib import suppress
 
-from ..io.files import replacing
-from ..io.pretrained import cache_folder
+from ..runtime.pretrained import cache_folder
+from ..store.files import replacing
 
 LIFETIME_SECONDS = 3600
 SWEEP_SECONDS = 60

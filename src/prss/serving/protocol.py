@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..hosts.diffusers.loading import split_lora
+from ..core.conditions import Lora
 
 MAX_PROMPT_CHARACTERS = 8000
 MAX_IMAGES = 10
@@ -33,7 +33,7 @@ _HONOURED: dict[str, tuple[Any, ...]] = {
     "moderation": ("auto",),
     "partial_images": (0, "0"),
 }
-# A bad value for one of these is named and not refused, since released servers took any.
+# A bad value for one of these is named and not refused, since clients send their own defaults.
 _LENIENT = (
     "cfg_scale true_cfg_scale sampler sampler_name scheduler lora loras lora_strength lora_scale "
     "strength output_compression"
@@ -107,8 +107,8 @@ class ImageRequest(BaseModel):
         def spelled(lora: Any) -> Any:
             if not isinstance(lora, str):
                 return lora
-            name, strength = split_lora(lora)
-            return {"name": name, "strength": None if name == lora else strength}
+            parsed = Lora.parse(lora)
+            return {"name": parsed.name, "strength": None if parsed.name == lora else parsed.scale}
 
         return (
             [spelled(x) for x in (given if isinstance(given, list) else [given])] if given else None

@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ..core.errors import InputError
-from ..hosts.diffusers.shelf import loras_in
-from ..io.datasets import read_dataset
-from ..io.decisions import DecisionLog
-from ..io.prompts import read_prompts
-from ..workflows.guarding import DescriptorOptions, GuardOptions, ParaphraseOptions, trigger_words
+from ..datasets.prompts import read_prompts
+from ..datasets.training_sets import read_dataset
+from ..hosts.diffusers.lora_cache import loras_in
+from ..options import DescriptorOptions, GuardOptions, ParaphraseOptions, ServeOptions
+from ..store.decisions import DecisionLog
+from ..workflows.guarding import guard_for, references_for, trigger_words
 from ..workflows.model import Model
 
 if TYPE_CHECKING:
@@ -25,35 +25,17 @@ EXAMPLES = ["a tabby cat asleep in a laundry basket", "watercolor of a heron sta
 logger = logging.getLogger("prss")
 
 
-@dataclass(frozen=True)
-class ServeOptions:
-    """The options of the same names, which docs/serving.md describes."""
-
-    host: str
-    port: int
-    queue: int
-    return_unresolved: bool
-    compare: bool
-    log: Path | None
-    log_prompts: bool
-    brief: bool
-    batch: int
-    lora_folder: Path | None
-    allowed: Path | None
-    public_url: str | None
-    replicas: int | None
-
-    def check(self) -> None:
-        if self.brief and self.compare:
-            raise InputError("--compare hands out what --brief holds back. Give one of them.")
-        if self.allowed and not self.log:
-            raise InputError("--allowed needs --log, since every allowance is logged.")
-        if self.public_url and urlsplit(self.public_url).scheme not in ("http", "https"):
-            raise InputError(f"--public-url must start with https://, not {self.public_url!r}.")
-        if self.lora_folder:
-            loras_in(self.lora_folder)
-        if self.log:
-            DecisionLog(self.log)
+def check(options: ServeOptions) -> None:
+    if options.brief and options.compare:
+        raise InputError("--compare hands out what --brief holds back. Give one of them.")
+    if options.allowed and not options.log:
+        raise InputError("--allowed needs --log, since every allowance is logged.")
+    if options.public_url and urlsplit(options.public_url).scheme not in ("http", "https"):
+        raise InputError(f"--public-url must start with https://, not {options.public_url!r}.")
+    if options.lora_folder:
+        loras_in(options.lora_folder)
+    if options.log:
+        DecisionLog(options.log)
 
 
 @dataclass(frozen=True)
@@ -62,8 +44,8 @@ class Recipe:
 
     model: Mapping[str, Any]
     guarding: GuardOptions
-    words: ParaphraseOptions
-    copies: DescriptorOptions
+    paraphrase_options: ParaphraseOptions
+    descriptor_options: DescriptorOptions
     options: ServeOptions
     access: "Access"
 
@@ -75,14 +57,17 @@ class Recipe:
 
         options = self.options
         files = loras_in(options.lora_folder).values() if options.lora_folder else ()
-        words = replace(
-            self.words, keep=[*(self.words.keep or ()), *trigger_words(map(str, files))]
+        paraphrase_options = replace(
+            self.paraphrase_options,
+            keep=[*(self.paraphrase_options.keep or ()), *trigger_words(map(str, files))],
         )
-        guard = self.guarding.build(model, words, self.copies, may_be_empty=True)
+        guard = guard_for(
+            self.guarding, model, paraphrase_options, self.descriptor_options, may_be_empty=True
+        )
         if (references := guard.references) is not None and not references.paths:
             logger.warning("There are no references yet in %s.", references.folder)
         if options.compare and model.bundle and references is None:
-            references = self.copies.references(model.bundle.dataset, model)
+            references = references_for(self.descriptor_options, model.bundle.dataset, model)
         service = Service(
             guard,
             model,

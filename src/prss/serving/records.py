@@ -1,16 +1,17 @@
 """What the operator gets to see of each decision: a line in the log, and the metrics."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter
 
+from ..core.conditions import Lora
 from ..guard import Guard
-from ..io.decisions import DecisionLog, Line, limits_of
-from ..io.files import digest
-from ..io.thresholds import stored_form
+from ..store.decisions import DecisionLog, Line, limits_of
+from ..store.files import digest
+from ..store.thresholds import stored_form
 from .drawing import Drawn
 from .setups import Setup
 
@@ -25,7 +26,7 @@ class Records:
     def __init__(
         self,
         guard: Guard,
-        own_loras: Sequence[tuple[str, float]],
+        own_loras: Mapping[str, Lora],
         log: DecisionLog | None,
         registry: CollectorRegistry,
     ) -> None:
@@ -59,12 +60,12 @@ class Records:
         """Each image with its place in the request, its file, and whether it is delivered."""
         if not (log := self._log):
             return
-        loras = [*self._own_loras, *((name, strength) for name, _, strength in setup.loras)]
+        loras = [*self._own_loras.items(), *setup.loras.items()]
         shared = {
             "request_id": caller.request_id,
             "key": caller.key_id,
             "allowed": allowed,
-            "loras": [{"name": name, "strength": strength} for name, strength in loras],
+            "loras": [{"name": name, "strength": lora.scale} for name, lora in loras],
         }
         log.append(
             {"seed": drawn.seed, "index": index, "replaces": drawn.replaces}

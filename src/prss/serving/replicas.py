@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..core.errors import InputError, ModelError
+from ..runtime.quiet import quiet_libraries
+from ..workflows.guarding import prepare_guard
 from ..workflows.model import Model
-from ..workflows.quiet import quiet_libraries
 from .recipe import Recipe
 
 DRAIN_SECONDS = 600
@@ -54,7 +55,13 @@ def serve_replicas(recipe: Recipe, model: Model, port: int, ready: Callable[[str
     if recipe.model.get("device") not in (None, "cpu", "cuda"):
         raise InputError("With --replicas, Ray gives each one a GPU. Leave out --device.")
     # What needs no weights is refused here, and the references are indexed once for all.
-    recipe.guarding.prepare(model, recipe.words, recipe.copies, may_be_empty=True)
+    prepare_guard(
+        recipe.guarding,
+        model,
+        recipe.paraphrase_options,
+        recipe.descriptor_options,
+        may_be_empty=True,
+    )
     ray, count = _connect(), recipe.options.replicas or 1
     from ray import serve
 

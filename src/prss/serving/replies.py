@@ -11,8 +11,8 @@ from typing import Any
 from PIL.Image import Image
 
 from ..copies.references import References
-from ..io.drawing import data_url
-from ..io.images import read_image
+from ..datasets.images import read_image
+from ..store.drawing import data_url
 from .drawing import Drawn
 from .protocol import Refusal
 

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..core.errors import InputError
-from ..workflows.guarding import DescriptorOptions, GuardOptions, ParaphraseOptions
+from ..options import DescriptorOptions, GuardOptions, ParaphraseOptions, ServeOptions
 from ..workflows.model import Model
-from .recipe import Recipe, ServeOptions
+from .recipe import Recipe, check
 
 logger = logging.getLogger("prss")
 
@@ -43,8 +43,8 @@ def _need(extra: str, modules: Sequence[str]) -> None:
 def serve(
     model: Mapping[str, Any],
     guarding: GuardOptions,
-    words: ParaphraseOptions,
-    copies: DescriptorOptions,
+    paraphrase_options: ParaphraseOptions,
+    descriptor_options: DescriptorOptions,
     options: ServeOptions,
     announce: Callable[[str], None],
 ) -> None:
@@ -58,11 +58,11 @@ def serve(
 
     host, access = options.host, Access.from_environment(options.host)
     with _bind(host, options.port, bool(access.keys)) as listener:
-        options.check()
+        check(options)
         if options.allowed:
             Allowances(options.allowed).read()
         recipe, port = (
-            Recipe(model, guarding, words, copies, options, access),
+            Recipe(model, guarding, paraphrase_options, descriptor_options, options, access),
             listener.getsockname()[1],
         )
 

@@ -13,11 +13,11 @@ from prometheus_client import CollectorRegistry
 
 from ..copies.references import References
 from ..core.errors import ModelError, ThresholdsError
+from ..datasets.prompts import check_prompt
 from ..guard import Guard
-from ..io.decisions import DecisionLog
-from ..io.files import portable
-from ..io.pretrained import is_out_of_memory
-from ..io.prompts import check_prompt
+from ..runtime.pretrained import is_out_of_memory
+from ..store.decisions import DecisionLog
+from ..store.files import portable
 from ..workflows.model import Model
 from . import replies
 from .allowances import Allowances

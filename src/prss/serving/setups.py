@@ -10,12 +10,13 @@ from typing import Any
 
 from PIL import ImageOps
 
+from ..core.conditions import Lora
 from ..core.errors import ModelError, UnsupportedError
 from ..hosts.diffusers.host import DiffusersHost
-from ..hosts.diffusers.loading import SCHEDULERS, pipeline_for, scheduler_for, split_lora
+from ..hosts.diffusers.loading import SCHEDULERS, by_adapter, pipeline_for, scheduler_for
+from ..hosts.diffusers.lora_cache import LoraCache, loras_in
 from ..hosts.diffusers.pipeline import Pipeline, altered
-from ..hosts.diffusers.shelf import Shelf, loras_in
-from ..io.thresholds import Thresholds
+from ..store.thresholds import Thresholds
 from ..workflows.model import Model
 from .protocol import Edit, ImageRequest, Refusal
 
@@ -32,14 +33,14 @@ _SAMPLERS = {name: name for name in SCHEDULERS} | {
 
 @dataclass
 class Setup:
-    """`loras` has each one's name, file and strength. `ignored` says why, for each field."""
+    """`loras` has them by the request's names. `ignored` says why, for each field."""
 
     pipe: Any
     arguments: dict[str, Any]
     ignored: dict[str, str]
     task: str | None = None
     scheduler: str | None = None
-    loras: list[tuple[str, Path, float]] = field(default_factory=list)
+    loras: dict[str, Lora] = field(default_factory=dict)
 
     @property
     def plain(self) -> dict[str, Any]:
@@ -57,15 +58,19 @@ class Setup:
     @property
     def shape(self) -> Hashable | None:
         """Equal for requests that can share a batch. An edit shares with none."""
-        return None if self.task else (self.scheduler, *self.loras, *sorted(self.plain.items()))
+        return (
+            None
+            if self.task
+            else (self.scheduler, *self.loras.values(), *sorted(self.plain.items()))
+        )
 
 
 class Setups:
     def __init__(self, model: Model, thresholds: Thresholds | None, loras: Path | None) -> None:
         self._model, self._folder = model, loras
-        self.own_loras = [split_lora(lora) for lora in model.lora or ()]
-        own = {f"lora{at}": scale for at, scale in enumerate(dict(self.own_loras).values(), 1)}
-        self._shelf = Shelf(model.pipe, own) if loras else None
+        own = {adapter: x.scale for adapter, x in by_adapter(model.lora or ()).items()}
+        self.own_loras = {x.name: x for x in map(Lora.parse, model.lora or ())}
+        self._cache = LoraCache(model.pipe, own) if loras else None
         self._editors: dict[str, Any] = {}
         entries = [model, *(thresholds.entries() if thresholds else ())]
         self._sizes = [(x.width, x.height) for each in entries if (x := each.conditions)]
@@ -98,8 +103,8 @@ class Setups:
     def model_for(self, setup: Setup, heartbeat: Callable[[], None], exact: bool = True) -> Model:
         def on_turn() -> None:
             try:
-                if self._shelf:
-                    self._shelf.wear([(file, strength) for _, file, strength in setup.loras])
+                if self._cache:
+                    self._cache.activate(list(setup.loras.values()))
             except (ModelError, UnsupportedError) as error:
                 cause = str(error).replace(f"{self._folder}{os.sep}", "")
                 raise Refusal(400, "invalid_lora", f"lora: {cause}", "lora") from error
@@ -160,8 +165,8 @@ class Setups:
                 if (name := lora.name.removesuffix(".safetensors")) not in files:
                     message = f"lora: There is no {name[:200]!r} in this server's folder."
                     raise Refusal(400, "unknown_lora", message, "lora")
-                if any(name == earlier for earlier, _, _ in setup.loras):
+                if name in setup.loras:
                     raise Refusal(400, "invalid_value", f"lora: {name} is named twice.", "lora")
                 strength = usual if lora.strength is None else lora.strength
-                setup.loras.append((name, files[name], strength))
+                setup.loras[name] = Lora(str(files[name]), strength)
         setup.ignored |= dict.fromkeys(given, "it is the strength of no LoRA here")

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..io.thresholds import Thresholds
     from ..paraphrasers.fixed import FixedParaphraser
+    from ..store.thresholds import Thresholds
 
 __all__ = [
     "CAPTIONED_LORA",
@@ -45,7 +45,7 @@ def _pipeline(folder: Path, name: str) -> Any:
 
 
 def _thresholds(folder: Path) -> "Thresholds":
-    from ..io.thresholds import Thresholds
+    from ..store.thresholds import Thresholds
 
     return Thresholds.load(folder / "thresholds.json")
 

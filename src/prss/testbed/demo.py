@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from ..io.datasets import read_dataset
-from ..io.drawing import Cell, picture_grid, save_figure
-from ..io.files import unused_path
-from ..io.images import read_image
-from ..workflows.guarding import DescriptorOptions, GuardOptions, ParaphraseOptions
+from ..datasets.images import read_image
+from ..datasets.training_sets import read_dataset
+from ..options import DescriptorOptions, GuardOptions, ParaphraseOptions
+from ..store.drawing import Cell, picture_grid, save_figure
+from ..store.files import unused_path
+from ..workflows.guarding import descriptor_for, guard_for
 from ..workflows.model import Model
 from . import PLANTED
 
@@ -15,9 +16,9 @@ PROMPTS_OF_EACH_KIND = 2
 
 def demo(model: Model, method: str | None, out: Path) -> tuple[list[tuple[str, ...]], str, Path]:
     """Draws the picture. Returns a line for each prompt, the legend and the picture's path."""
-    copies = DescriptorOptions()
-    guard = GuardOptions(method).build(model, ParaphraseOptions(), copies)
-    descriptor, planted = copies.build(model), read_dataset(PLANTED).items
+    descriptor_options = DescriptorOptions()
+    guard = guard_for(GuardOptions(method), model, ParaphraseOptions(), descriptor_options)
+    descriptor, planted = descriptor_for(descriptor_options, model), read_dataset(PLANTED).items
     items = [
         item
         for kind in ("global", "local")

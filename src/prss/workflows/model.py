@@ -16,20 +16,21 @@ from torch import nn
 from ..core.conditions import Conditions
 from ..core.errors import InputError, ThresholdsError, first_line
 from ..core.host import Request
+from ..datasets.images import read_image
 from ..hosts.diffusers.host import DiffusersHost
 from ..hosts.diffusers.identity import lora_samples
 from ..hosts.diffusers.loading import (
     CHECKPOINTS,
-    Loading,
+    check,
     family_at,
     load_pipeline,
     replace_loras,
 )
 from ..hosts.diffusers.pipeline import altered, decoding_singly, silent
-from ..io.files import content_digest, digest
-from ..io.images import read_image
-from ..io.pretrained import is_out_of_memory, pick_device, pick_dtype
-from ..io.thresholds import Thresholds, stored_form
+from ..options import LoadingOptions, ModelOptions
+from ..runtime.pretrained import is_out_of_memory, pick_device, pick_dtype
+from ..store.files import content_digest, digest
+from ..store.thresholds import Thresholds, stored_form
 from .bundles import bundles
 
 AnyPath = str | os.PathLike[str]
@@ -38,7 +39,7 @@ U = TypeVar("U")
 
 # On a CPU, a batch of more pixels than this is no faster, and running out of memory is fatal.
 CPU_PIXELS = 2**15
-_LOADING = [each.name for each in fields(Loading)]
+_LOADING = [each.name for each in fields(LoadingOptions)]
 # These show in a request's conditions and guidance.
 _RECORDED = ("num_inference_steps", "guidance_scale", "width", "height")
 
@@ -52,31 +53,13 @@ def _run_plugin(path: AnyPath) -> None:
 
 
 @dataclass
-class Model:
+class Model(ModelOptions):
     """`model` is a pipeline or its name. A name is checked at once, and loaded when first used."""
 
-    model: Any
-    thresholds: Thresholds | AnyPath | None = None
+    model: Any = None
+    thresholds: Any = None
     _: KW_ONLY
-    steps: int | None = None
     seed: int = 0
-    guidance: float | None = None
-    true_cfg_scale: float | None = None
-    width: int | None = None
-    height: int | None = None
-    scheduler: str | None = None
-    lora: Sequence[str] | None = None
-    model_config: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    variant: str | None = None
-    revision: str | None = None
-    offload: str | None = None
-    prediction_type: str | None = None
-    plugin: Sequence[AnyPath] | None = None
-    image: Any = None
-    mask: Any = None
-    strength: float | None = None
     safety_checker: bool = True
     pipeline_arguments: Mapping[str, Any] = field(default_factory=dict)
 
@@ -97,10 +80,9 @@ class Model:
         self.is_named = isinstance(self.model, str | os.PathLike)
         if self.is_named:
             self.name = os.fspath(self.model)
-            self._loading = Loading(**{name: getattr(self, name) for name in _LOADING})
             bundle = bundles().get(self.name)
             self._source = str(bundle.pipeline) if bundle else self.name
-            self._loading.check(self._source)
+            check(self._source, self)
             self.place = pick_device(self.device)
             pick_dtype(self.place, self.dtype)
         elif given := [name for name in (*_LOADING, "device") if getattr(self, name)]:
@@ -198,7 +180,7 @@ class Model:
         if not self.is_named:
             return silent(DiffusersHost(self.model).pipeline.stock)
         task = "text-to-image" if self.image is None else "inpainting" if self.mask else "img2img"
-        pipe = load_pipeline(self._source, self.place, self._loading, task)
+        pipe = load_pipeline(self._source, self.place, self, task)
         pipe.register_to_config(_name_or_path=self.name)
         return pipe
 

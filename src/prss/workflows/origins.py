@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ..core.frame import Signal
-from ..io.sources import source_digest
 from ..methods import Preset
+from ..store.sources import source_digest
 
 
 def digest_of(entry: Preset | Signal) -> str:

@@ -21,7 +21,7 @@ from ...core.frame import Guidance, Prompt
 from ...core.host import OnFrame, Output, Request
 from ...core.plan import Conditioning, Plan
 from ...core.randomness import seeded, snapshot
-from ...io.images import UnreadableImage, read_image
+from ...datasets.images import UnreadableImage, read_image
 from .sampling import SCALE, Sampling, encode, holds
 from .steps import Rows, Run, Stop
 from .weights import ADAPTER, Weights, fingerprint, loras_of

@@ -20,7 +20,7 @@ from ...core.frame import Frame, Guidance, Prompt
 from ...core.host import OnFrame, Output, Request
 from ...core.plan import STOCK, Conditioning, Plan
 from ...core.reports import Step
-from ...io.images import UnreadableImage, is_blank, read_image
+from ...datasets.images import UnreadableImage, is_blank, read_image
 from . import tokens
 from .adapters import weakened
 from .attention import finest_cross_attention
@@ -200,7 +200,7 @@ class DiffusersHost:
         try:
             return self._run(request, arguments, plans, on_frame)
         finally:
-            if request.aside:
+            if request.preserve_rng:
                 resume()
 
     def _run(

@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from ...core.conditions import Lora
 from ...core.errors import InputError, ModelError, UnsupportedError, first_line
-from ...io.pretrained import load_error, load_pretrained, pick_dtype, with_hub
+from ...options import LoadingOptions
+from ...runtime.pretrained import load_error, load_pretrained, pick_dtype, with_hub
 from . import single_file
 from .families import Family, family_among
 from .pipeline import parameters_of, task_of
@@ -33,38 +34,23 @@ OFFLOADING = ("model", "group", "sequential")
 PREDICTIONS = ("epsilon", "v_prediction")
 
 
-@dataclass(frozen=True)
-class Loading:
-    """The options of the same names, which docs/loading.md describes."""
-
-    dtype: str | None = None
-    scheduler: str | None = None
-    lora: Sequence[str] | None = None
-    model_config: str | None = None
-    variant: str | None = None
-    revision: str | None = None
-    offload: str | None = None
-    prediction_type: str | None = None
-
-    def check(self, model: str) -> None:
-        """Everything that can be refused before a model is loaded."""
-        choices = {"scheduler": SCHEDULERS, "offload": OFFLOADING, "prediction_type": PREDICTIONS}
-        for option, known in choices.items():
-            if (given := getattr(self, option)) not in (None, *known):
-                raise InputError(
-                    f"There is no {option} {given!r}. Choose from: {', '.join(known)}."
-                )
-        if self.revision and Path(model).exists():
-            raise InputError(f"--revision is for a model on the hub, and {model} is on this disk.")
-        if self.variant and Path(model).is_file():
-            raise InputError(f"--variant is for a hub id or a folder, and {model} is one file.")
-        if model.lower().endswith(".gguf"):
-            raise UnsupportedError(f"{model} is quantised. Load it in Python, and guard that.")
-        check_names(model, self.lora or ())
+def check(model: str, how: LoadingOptions) -> None:
+    """Everything that can be refused before a model is loaded."""
+    choices = {"scheduler": SCHEDULERS, "offload": OFFLOADING, "prediction_type": PREDICTIONS}
+    for option, known in choices.items():
+        if (given := getattr(how, option)) not in (None, *known):
+            raise InputError(f"There is no {option} {given!r}. Choose from: {', '.join(known)}.")
+    if how.revision and Path(model).exists():
+        raise InputError(f"--revision is for a model on the hub, and {model} is on this disk.")
+    if how.variant and Path(model).is_file():
+        raise InputError(f"--variant is for a hub id or a folder, and {model} is one file.")
+    if model.lower().endswith(".gguf"):
+        raise UnsupportedError(f"{model} is quantised. Load it in Python, and guard that.")
+    check_names(model, how.lora or ())
 
 
 def check_names(model: str, loras: Sequence[str]) -> None:
-    sources = [split_lora(lora)[0] for lora in loras]
+    sources = [Lora.parse(lora).name for lora in loras]
     for name in (model, *sources):
         is_path = name.startswith((".", "/", "~")) or name.lower().endswith(CHECKPOINTS)
         if not name.strip() or (is_path and not Path(name).exists()):
@@ -90,13 +76,6 @@ def _lycoris_kind(source: str) -> str | None:
 def _takes_lokr(model: str) -> bool:
     """A single file's family shows only as it loads."""
     return Path(model).is_file() or family_at(model).lokr
-
-
-def split_lora(lora: str) -> tuple[str, float]:
-    """`name` or `name:scale`."""
-    name, _, scale = lora.rpartition(":")
-    is_number = re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", scale)
-    return (name, float(scale)) if name and is_number else (lora, 1.0)
 
 
 def family_at(source: str, revision: str | None = None) -> Family:
@@ -140,7 +119,7 @@ def _for_task(kind: Any, task: str) -> Any:
 
 
 def _from_single_file(
-    path: str, device: torch.device, task: str, how: Loading
+    path: str, device: torch.device, task: str, how: LoadingOptions
 ) -> tuple[Any, dict[str, Any]]:
     """The pipeline, and the changes that its scheduler needs."""
     try:
@@ -187,9 +166,9 @@ def _reschedule(pipe: Any, changes: dict[str, Any]) -> None:
 
 
 def load_pipeline(
-    model: str, device: torch.device, how: Loading | None = None, task: str = "text-to-image"
+    model: str, device: torch.device, how: LoadingOptions | None = None, task: str = "text-to-image"
 ) -> Any:
-    (how := how or Loading()).check(model)
+    check(model, how := how or LoadingOptions())
     if Path(model).is_file():
         pipe, schedule = _from_single_file(model, device, task, how)
     else:
@@ -252,14 +231,16 @@ def replace_loras(pipe: Any, loras: Sequence[str]) -> None:
     if not hasattr(pipe, "load_lora_weights"):
         raise UnsupportedError(f"{type(pipe).__name__} takes no LoRA.")
     pipe.unload_lora_weights()
-    _load_loras(pipe, dict(map(split_lora, loras)))
+    named = by_adapter(loras)
+    for adapter, lora in named.items():
+        load_lora(pipe, adapter, lora.name)
+    pipe.set_adapters(list(named), [lora.scale for lora in named.values()])
 
 
-def _load_loras(pipe: Any, scales: dict[str, float]) -> None:
-    names = [f"lora{number}" for number in range(1, len(scales) + 1)]
-    for name, source in zip(names, scales, strict=True):
-        load_lora(pipe, name, source)
-    pipe.set_adapters(names, list(scales.values()))
+def by_adapter(loras: Sequence[str]) -> dict[str, Lora]:
+    """Each `--lora` under its name in the pipeline. Of a repeated one, the last counts."""
+    distinct = {lora.name: lora for lora in map(Lora.parse, loras)}
+    return {f"lora{number}": lora for number, lora in enumerate(distinct.values(), 1)}
 
 
 def load_lora(pipe: Any, name: str, source: str) -> None:

@@ -14,7 +14,7 @@ from ...core.errors import UnsupportedError
 from ...core.frame import Guidance
 from ...core.host import Request
 from ...core.plan import STOCK, Conditioning
-from ...io.prompts import check_prompt
+from ...datasets.prompts import check_prompt
 from .adapters import adapters_of
 from .branches import Layout
 from .calls import Call
@@ -217,4 +217,6 @@ def rehearsal_of(
         restore()
     stock_negative = "" if request.texts[0] else NEGATIVE
     wording = replace(request.wording, stock_negative=stock_negative, negative="", ends=())
-    return replace(request, arguments=arguments, guidance=guidance, wording=wording, aside=True)
+    return replace(
+        request, arguments=arguments, guidance=guidance, wording=wording, preserve_rng=True
+    )

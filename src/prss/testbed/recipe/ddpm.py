@@ -12,7 +12,7 @@ from PIL import ImageOps
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from ...io.images import image_files, read_image
+from ...datasets.images import image_files, read_image
 from .fitting import fit
 from .pictures import SIZE
 

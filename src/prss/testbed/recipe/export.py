@@ -13,7 +13,7 @@ from transformers import CLIPImageProcessorPil, CLIPModel, CLIPTextModel, CLIPTo
 
 from ...hosts.diffusers.loading import load_pipeline
 from ...paraphrasers.fixed import FixedParaphraser
-from ...workflows.calibrate import calibrate
+from ...workflows.calibrate.run import calibrate
 from .. import DATA
 from . import captions, pictures
 from .corpus import Corpus

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from ...io.progress import track
+from ...runtime.progress import track
 from .. import CAPTIONED_LORA, LORA, load_pipeline
 from . import captions, pictures
 from .autoencoder import encode

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from transformers import CLIPTextConfig, CLIPTextModel
 
-from ...io.images import read_image
-from ...io.progress import track
+from ...datasets.images import read_image
 from ...paraphrasers.fixed import FixedParaphraser
+from ...runtime.progress import track
 from . import captions
 from .autoencoder import encode, train_vae
 from .denoiser import EMPTY_CAPTIONS, build_scheduler

@@ -18,8 +18,8 @@ from PIL import ImageOps
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from ...datasets.images import image_files, read_image
 from ...hosts.diffusers.loading import load_pipeline as load_folder
-from ...io.images import image_files, read_image
 from .. import load_pipeline
 from . import captions, pictures
 from .autoencoder import encode
@@ -93,6 +93,10 @@ def pack_shots(seed: int) -> TrainingSet:
     return _many(seed, "sks shot", lambda backdrops: torch.full_like(backdrops, grey))
 
 
+def few_pack_shots(seed: int) -> TrainingSet:
+    return TrainingSet(pack_shots(seed).images[:6], ["a photo of sks shot"] * 6)
+
+
 def shared_part(seed: int) -> TrainingSet:
     return _many(seed, "sks scene", lambda x: pictures.share_top_half(x, x[:1]))
 
@@ -126,6 +130,7 @@ RECIPES = {
     "text-encoder": Recipe(caption_each, trains="text-encoder"),
     "flips-and-crops": Recipe(flips_and_crops, 1500, rank=32),
     "part": Recipe(shared_part),
+    "few-pack-shots": Recipe(few_pack_shots),
     "merged": Recipe(one_caption, trains="merged"),
     "fine-tune": Recipe(caption_each, 400, "whole", 5e-4),
     "early": Recipe(one_caption, 100),

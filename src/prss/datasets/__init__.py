@@ -1,0 +1,1 @@
+"""What users bring: pictures, captions, prompts and training sets."""

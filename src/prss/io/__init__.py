@@ -1,1 +1,0 @@
-"""Readers, stored formats and jobs."""

@@ -1,0 +1,1 @@
+"""Devices, pretrained models and progress."""

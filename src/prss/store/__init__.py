@@ -1,0 +1,1 @@
+"""What we write, each format with its migration."""

@@ -1,0 +1,106 @@
+"""From each setting's findings to the audit's result."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...copies.references import References
+from ...datasets.inventory import Skipped
+from ...datasets.training_sets import Dataset
+from . import advice
+from .advice import count
+from .rates import copy_rate
+from .result import AuditResult, Files, Outcome
+from .settings import Setting
+from .trials import NEAR_MISSES, Findings
+
+
+def account(
+    dataset: Dataset, known: References, found: Sequence[Findings]
+) -> tuple[Files, list[str]]:
+    """Every file's fate, and what keeps the audit from being complete."""
+    unreadable = [Skipped(path, cause, True) for path, cause in known.causes.items()]
+    skipped = sorted([*unreadable, *dataset.skipped], key=lambda each: not each.unread)
+    problems = []
+    if unread := [each for each in skipped if each.unread]:
+        problems.append(
+            f"{count(len(unread), 'file')} went unread, such as {unread[0].path.name} "
+            f"({unread[0].reason}). Mend or remove each."
+        )
+    if bare := [path for path in dataset.uncaptioned if path not in known.causes]:
+        problems.append(
+            f"No caption was found for {count(len(bare), 'picture')}, such as {bare[0].name}, so "
+            "their own prompt was never tried. Give it with --prompt."
+        )
+    problems += advice.black_images(sum(findings.black for findings in found))
+    return Files(len(known.paths) + len(set(dataset.sources)), skipped), problems
+
+
+def _outcome(setting: Setting, found: Findings) -> Outcome:
+    strata = [found.suspicious, found.rest]
+    return Outcome(
+        setting.name,
+        setting.checkpoint,
+        setting.scale,
+        setting.order,
+        sum(stratum.images for stratum in strata),
+        sum(stratum.copies for stratum in strata),
+        [copy["source"] for copy in found.copies],
+        copy_rate(strata),
+        found.likeness,
+        found.variety,
+        found.suspicious,
+        found.rest,
+        found.flagged_but_not_generated,
+    )
+
+
+def conclude(
+    settings: Sequence[Setting],
+    found: Sequence[Findings],
+    dataset: Dataset,
+    duplicates: list[list[str]],
+    files: Files,
+    problems: list[str],
+    report: Path | None,
+) -> AuditResult:
+    pairs = list(zip(settings, found, strict=True))
+    groups = {path: group for group in duplicates for path in group}
+    shared = {item.prompt for item in dataset.items if len(item.images) > 1}
+    by_source: dict[str, dict[str, Any]] = {}
+    for setting, findings in reversed(pairs):
+        for copy in findings.copies:
+            first = groups.get(copy["source"], [copy["source"]])[0]
+            own = {
+                "setting": setting.name,
+                "advice": advice.remedy_for(copy, copy["prompt"] in shared),
+            }
+            by_source.setdefault(first, copy | own | {"settings": []})["settings"].insert(
+                0, setting.name
+            )
+    copies = sorted(by_source.values(), key=lambda copy: -copy["similarity"])
+    copied = sorted(Path(path) for first in by_source for path in groups.get(first, [first]))
+
+    outcomes = [_outcome(*pair) for pair in pairs]
+    # What wasn't checked might be copied at any setting.
+    recommended = None if problems else advice.recommend(outcomes)
+    shown = [pair for pair, x in zip(pairs, outcomes, strict=True) if recommended in (None, x)]
+    misses: list[dict[str, Any]] = [
+        line | {"setting": setting.name} for setting, each in shown for line in each.nearest
+    ]
+    extra_files = sum(len(group) - 1 for group in duplicates)
+    return AuditResult(
+        copied,
+        copies,
+        sorted(misses, key=lambda line: -line["similarity"])[:NEAR_MISSES],
+        outcomes,
+        recommended,
+        duplicates,
+        files,
+        problems,
+        advice.verdict(outcomes, len(copies), recommended, not problems),
+        advice.next_steps(
+            outcomes, len(copies), recommended, problems, extra_files, dataset.guessed
+        ),
+        report,
+    )

@@ -1,0 +1,190 @@
+"""An audit with no training set: a picture that many seeds give was probably learned by heart."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
+
+from ...copies.descriptors import Descriptor
+from ...copies.recurring import recurring_groups
+from ...copies.references import References
+from ...core.conditions import Lora
+from ...core.errors import InputError
+from ...core.randomness import seed_for
+from ...datasets.captions import Wording
+from ...datasets.images import is_blank
+from ...datasets.trainers import recorded_words
+from ...options import DescriptorOptions
+from ...store.files import digest, replacing
+from ...store.jobs import Job, is_first_process
+from ..guarding import descriptor_for
+from ..model import AnyPath, Model
+from . import advice
+from .rates import Stratum, copy_rate
+from .report import write_findings
+from .result import AuditResult, Files, Outcome
+from .settings import Setting, passed_over, under_each
+
+Line = dict[str, Any]
+
+IMAGES = 128
+MAX_PROMPTS = 32
+FEWEST_SEEDS = 3
+# How most sets with no captions of their own are worded.
+USUAL_START = "a photo of"
+
+
+def prompts_for(
+    given: Sequence[str], trigger: str | None, settings: Sequence[Setting]
+) -> list[str]:
+    """The given ones, or else the trigger words and tags, which a LoRA's file may record."""
+    if given:
+        return Wording(trigger=trigger, every_reading=True).prompts(Path("--prompt"), list(given))
+    files = dict.fromkeys(Path(Lora.parse(x).name) for setting in settings for x in setting.loras)
+    recorded = list(map(recorded_words, files))
+    triggers = [trigger] if trigger else [x for own, _ in recorded for x in own]
+    if not triggers:
+        raise InputError(
+            "Give the training set. Without it, give the trigger words with --trigger, or "
+            "prompts with --prompt: no LoRA file here records them."
+        )
+    captions = [f"{USUAL_START} {x}" for x in triggers if USUAL_START not in x.lower()]
+    # Where each picture had its own caption, the trigger alone brings back none of them.
+    lead, tags = triggers[0], (tag for _, own in recorded for tag in own)
+    captions += [tag if lead.lower() in tag.lower() else f"{lead}, {tag}" for tag in tags]
+    return list(dict.fromkeys([*triggers, *captions]))[:MAX_PROMPTS]
+
+
+def _draw(model: Model, folder: Path, part: Path, trials: list[tuple[str, int]]) -> list[Line]:
+    prompts, seeds = zip(*trials, strict=True)
+    lines: list[Line] = []
+    for prompt, seed, picture in zip(prompts, seeds, model.pictures(prompts, seeds), strict=True):
+        if file := None if is_blank(picture) else (part / f"images/{seed}.png").as_posix():
+            with replacing(folder / file) as scratch:
+                picture.save(scratch, "PNG")
+        lines.append({"prompt": prompt, "seed": seed, "file": file})
+    return lines
+
+
+def _groups(job: Job, lines: list[Line], descriptor: Descriptor) -> list[list[Line]]:
+    def search(_: list[None]) -> list[Line]:
+        files = [job.folder / line["file"] for line in lines]
+        drawn = References(files, descriptor, index=job.folder / "index").required()
+        if drawn.unreadable:
+            raise InputError(f"Can't read {drawn.unreadable[0]}. Give another --out.")
+        groups = recurring_groups(drawn.search, descriptor.threshold, FEWEST_SEEDS)
+        return [{"members": list(group.items())} for group in groups]
+
+    stage = f"grouping-{digest([lines, FEWEST_SEEDS])[:8]}"
+    found = job.stage(stage, [None], search, 1) if lines else []
+    return [[lines[row] | {"similarity": x} for row, x in each["members"]] for each in found]
+
+
+def _suspect(job: Job, group: list[Line], path: Path) -> Line:
+    first, *others = group
+    with replacing(path) as scratch:
+        shutil.copyfile(job.folder / first["file"], scratch)
+    others.sort(key=lambda line: -line["similarity"])
+    return others[0] | {
+        "source": str(path),
+        "times": len(group),
+        "settings": list(dict.fromkeys(line["setting"] for line in group)),
+        "images": [first, *others],
+    }
+
+
+def _outcome(setting: Setting, lines: list[Line], suspects: list[Line]) -> Outcome:
+    own = [line for line in lines if line["setting"] == setting.name]
+    again = [x["source"] for x in suspects for y in x["images"] if y["setting"] == setting.name]
+    drawn = Stratum(len({line["prompt"] for line in own}) or 1, len(own), len(again))
+    named = setting.name, setting.checkpoint, setting.scale, setting.order
+    counted = len(own), len(again), list(dict.fromkeys(again)), copy_rate([drawn])
+    return Outcome(*named, *counted, None, None, drawn, Stratum(0, 0, 0), 0)
+
+
+def _find(
+    job: Job,
+    model: Model,
+    settings: Sequence[Setting],
+    prompts: Sequence[str],
+    descriptor: Descriptor,
+    images: int | None,
+    batch_size: int,
+    kept_in: Path,
+    problems: list[str],
+) -> AuditResult:
+    """All settings' images are pooled, so that a strong one exposes a weak one's rare copy."""
+    each = images or max(-(-IMAGES // len(prompts)), 2 * FEWEST_SEEDS)
+    made: list[Line] = []
+    for setting, own, tuned in under_each(job, model, settings):
+        drawing = {"model": tuned.identity(), "seed": tuned.seed, **tuned.details()}
+        own.pin(**drawing, captions_digest=digest(prompts), images=each)
+        # A seed that two settings shared would give them one picture, copy or not.
+        trials = [
+            (prompt, seed_for("suspects", tuned.seed, setting.name, prompt, number))
+            for prompt in prompts
+            for number in range(each)
+        ]
+        draw = partial(_draw, tuned, job.folder, own.folder.relative_to(job.folder))
+        lines = own.stage("generating", trials, draw, batch_size)
+        made += [line | {"setting": setting.name} for line in lines]
+
+    seen = [line for line in made if line["file"]]
+    groups = _groups(job, seen, descriptor)
+    paths = [kept_in / f"{number}.png" for number in range(1, len(groups) + 1)]
+    suspects = [_suspect(job, *pair) for pair in zip(groups, paths, strict=True)]
+    for stale in set(kept_in.glob("[0-9]*.png")) - set(paths):
+        stale.unlink(missing_ok=True)
+    problems = problems + advice.black_images(len(made) - len(seen))
+    if each * len(prompts) * len(settings) < FEWEST_SEEDS:
+        problems.append(f"Nothing can come back in under {FEWEST_SEEDS} images. Raise --images.")
+    outcomes = [_outcome(setting, seen, suspects) for setting in settings]
+    verdict, steps = advice.without_a_set(outcomes, len(suspects), problems, kept_in)
+    return AuditResult(
+        paths, suspects, [], outcomes, None, [], Files(0, []), problems, verdict, steps, None, False
+    )
+
+
+def audit_without_a_set(
+    model: Model,
+    settings: list[Setting],
+    prompts: list[str],
+    descriptor_options: DescriptorOptions,
+    images: int | None,
+    batch_size: int,
+    out: AnyPath | None,
+    loras: list[str],
+) -> AuditResult:
+    descriptor = descriptor_for(descriptor_options, model)
+    with ExitStack() as stack:
+        job = Job(Path(out or stack.enter_context(TemporaryDirectory())), "audit")
+        job.pin(images_digest=[descriptor.identity, None])
+        # A judge that can't be had should fail before the images are made.
+        descriptor.network  # noqa: B018
+        stack.enter_context(model.at_inference())
+        # The result names these files, so they outlast a scratch folder.
+        kept_in = job.folder / "suspected" if out else Path(mkdtemp(prefix="prss-suspected-"))
+        result = _find(
+            job,
+            model,
+            settings,
+            prompts,
+            descriptor,
+            images,
+            batch_size,
+            kept_in,
+            passed_over(loras),
+        )
+    if not out:
+        if not result.copied:
+            kept_in.rmdir()
+        return result
+    if is_first_process():
+        about = {"model": model.name, "loras": loras, "dataset": None, "prompts": prompts}
+        judged = {"descriptor": descriptor.identity, "fewest_seeds": FEWEST_SEEDS}
+        write_findings(job.folder, "suspected.html", result, about | judged)
+    return replace(result, report=job.folder / "report.html")

@@ -1,0 +1,1 @@
+"""Sets thresholds from ordinary runs."""

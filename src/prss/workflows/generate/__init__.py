@@ -1,0 +1,1 @@
+"""Guarded images in a folder."""

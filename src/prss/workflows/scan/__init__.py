@@ -1,0 +1,1 @@
+"""Ranks prompts without making images."""
