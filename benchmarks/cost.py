@@ -1,4 +1,4 @@
-"""What the guard costs in rows, time and memory: python benchmarks/cost.py --help."""
+"""What the guard costs in evaluations, time and memory: python benchmarks/cost.py --help."""
 
 import ctypes
 import gc
@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import islice, pairwise
 from statistics import fmean, median
 from typing import Any
@@ -23,11 +23,11 @@ from PIL import Image
 
 import prss
 from prss import testbed
-from prss.core.case import Reading
-from prss.core.profile import Profile
+from prss.core.attempt import Reading
+from prss.core.calibration import Calibration
 from prss.core.randomness import seed_for, seeded
-from prss.core.snapping import Snapping
-from prss.detectors.sketch import Sketch
+from prss.detectors.preview import OneStepPreview
+from prss.detectors.profile import Profile
 from prss.runtime.pretrained import pick_device, pick_dtype
 from prss.workflows.model import Model
 
@@ -63,31 +63,39 @@ def rows(images: int = 96, split: str = "report") -> None:
         means = {kind: f"{fmean(own):.3f} ({len(own)})" for kind, own in ratios.items()}
         return {"setting": name} | means
 
-    table("Denoiser rows over stock's, one image a call (and how many images)", map(line, cases))
-
-
-def lenient(conditions: Any) -> prss.Thresholds:
-    """Random weights memorize nothing, so the verdicts are set: all is quiet, and passes."""
-    profile = Profile((999, 0), (20, 20), (1, 1), (1, 1), 7.5, scores=(0.0,) * 100)
-    cheap = Snapping((0, 0), (1, 1), 1, False, (1e30,) * 100)
-    pictures = Snapping((0,) * 4, (1,) * 4, 1, True, (1e30,) * 100, cheap, cheap)
-    return prss.Thresholds(
-        1e9, false_alarms=0.01, conditions=conditions, profile=profile, pictures=pictures
+    table(
+        "Model evaluations over stock's, one image a call (and how many images)", map(line, cases)
     )
+
+
+def lenient(conditions: Any, gate: float = 1e30) -> prss.Thresholds:
+    """Random weights memorize nothing, so the verdicts are set: all passes.
+
+    Prefilters pass on what lies above `gate`.
+    """
+    quiet = asdict(Profile((999, 0), (20, 20), (1, 1), (1, 1)))
+    detectors = {
+        key: Calibration(
+            own.settings,
+            quiet if "guidance" in own.settings else own.state,
+            [gate if key.endswith("glance") else 1e30] * 100,
+        )
+        for key, own in testbed.load_thresholds().detectors.items()
+    }
+    return prss.Thresholds(1e9, false_alarms=0.01, conditions=conditions, detectors=detectors)
 
 
 @contextmanager
 def first_sketches_flagged() -> Iterator[None]:
     """The usual path of a memorized prompt: its own seed, a new seed, and one paraphrase."""
 
-    def read(self: Sketch, case: Any, score: float) -> Reading:
-        return Reading(case.plan.prompt is None, 0.5, "set by the benchmark")
+    def read(self: OneStepPreview, attempts: Any) -> list[Reading]:
+        self.measure_all(attempts)
+        return [Reading(x.plan.prompt is None, limit=0.5) for x in attempts]
 
     with (
-        patch.object(Sketch, "_read", read),
-        patch("prss.detectors.sketch.LOUD", -1e9),
-        patch("prss.detectors.sketch.LOUD_IF_WATCHED", -1e9),
-        patch("prss.detectors.sketch.FEWEST_STEPS", 1),
+        patch.multiple(OneStepPreview, read=read, prefilter=None),
+        patch("prss.detectors.preview.FEWEST_STEPS", 1),
         patch("prss.remedies.watch._fidelity", lambda *_: 1),
     ):
         yield
@@ -135,10 +143,8 @@ def guard(
     pipe.to(where := pick_device(device), pick_dtype(where, dtype))
     arguments |= {"num_inference_steps": steps}
     conditions = Model(pipe, pipeline_arguments=arguments).conditions
-    quiet = prss.Guard(pipe, thresholds := lenient(conditions), lambda _: [PARAPHRASE])
-    thorough = replace(
-        quiet, thresholds=replace(thresholds, pictures=replace(thresholds.pictures, glance=None))
-    )
+    quiet = prss.Guard(pipe, lenient(conditions), lambda _: [PARAPHRASE])
+    thorough = replace(quiet, thresholds=lenient(conditions, -1e30))
     timed(pipe, pipe, **arguments | {"num_inference_steps": 1})
     runs = {"stock": timed(pipe, pipe, **arguments)}
     runs["clean"] = timed(pipe, quiet, **arguments)
@@ -160,7 +166,7 @@ def guard(
         return seconds + sum(median(by_rows[count]) - own for count, own in calls)
 
     costs: dict[str, Any] = {
-        "rows": lambda _, calls: sum(count for count, _ in calls),
+        "evaluations": lambda _, calls: sum(count for count, _ in calls),
         "time": lambda seconds, _: seconds,
         "pooled time": pooled,
     }

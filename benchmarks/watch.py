@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 import typer
@@ -14,18 +15,17 @@ from scipy.stats import binom
 
 import prss
 from prss import testbed
-from prss.core.case import Detector
-from prss.core.frame import Guidance
 from prss.core.randomness import seed_for, seeded
-from prss.detectors.evidence import Evidence
+from prss.detectors.evidence import WHOLE_RUN, Evidence, profile_of
 from prss.detectors.first_step import FirstStep
 from prss.methods import METHODS, watch
 from prss.remedies.watch import Watch
 from prss.runtime.progress import batched
-from prss.workflows.calibrate import run as calibration
+from prss.workflows.calibrate.fitting import Run, fit_thresholds
 from prss.workflows.evaluate import summary
 from prss.workflows.evaluate.metrics import ClipScore
 from prss.workflows.model import Model
+from prss.workflows.survey import survey
 
 app = typer.Typer()
 THRESHOLDS, RECORDED = testbed.load_thresholds(), testbed.load_paraphraser()
@@ -107,17 +107,17 @@ def targets(split: str = "report", images: int = 16) -> None:
     table(f"{len(jobs)} planted images of the testbed, split {split}", lines)
 
 
-class Judging(Detector):
+class Judging(Evidence):
     """`watch`'s detector, on the retries alone or on the unguarded run alone."""
-
-    name = Evidence.name
 
     def __init__(self, retries: bool) -> None:
         self._retries = retries
 
-    def on_frames(self, frames: Any) -> Any:
-        own = {case: x for case, x in frames.items() if bool(case.tried) == self._retries}
-        return Evidence().on_frames(own)
+    def applies(self, attempt: Any) -> bool:
+        return attempt.is_retry == self._retries and super().applies(attempt)
+
+    def needed(self, now: Any) -> bool:
+        return False
 
 
 @app.command()
@@ -130,7 +130,7 @@ def ablation(split: str = "report", images: int = 8) -> None:
         "no screening of paraphrases": watch(replace(whole, screen=100, fidelity=-100), Evidence()),
         "no re-anchoring": watch(replace(whole, ramp=None, hard_ramp=None), Evidence()),
         "retry not judged": watch(whole, Judging(False)),
-        "retry judged no more strictly": watch(whole, Evidence(retry_rate=0)),
+        "retry judged no more strictly": replace(METHODS["watch"], retry_rate=0),
     }
 
     def lines() -> Iterator[dict[str, Any]]:
@@ -220,41 +220,43 @@ def transfer(split: str = "report", images: int = 4, ordinaries: int = 300, only
     table(f"{title}; 1% of these is {interval(ordinaries, 0.01)}", lines())
 
 
-def _measured(model: Model, jobs: pd.DataFrame) -> list[calibration.Measurement]:
-    return [
-        run
-        for batch in batched(jobs.itertuples(), 32)
-        for run in calibration.measure(
-            model,
-            [x.prompt for x in batch],
-            [x.seed for x in batch],
-            ["magnitude"],
-            REFERENCES,
-        )
-    ]
+def _unguarded(model: Model, jobs: pd.DataFrame) -> list[Run]:
+    """As a calibration of `watch`'s detector alone has them."""
+    runs = []
+    for batch in batched(jobs.itertuples(), 32):
+        arguments = model.call([x.prompt for x in batch], [x.seed for x in batch])
+        with model.host.holding():
+            outputs = [x.output for x in survey(model.host, model.host.request(arguments))]
+        matches = REFERENCES.nearest([x.image for x in outputs])
+        for job, output, match in zip(batch, outputs, matches, strict=True):
+            measured = np.transpose([(x.timestep, x.magnitude) for x in output.trace])
+            run = {"prompt": job.prompt, "signals": {"magnitude": measured[1, 0]}}
+            run |= {"magnitudes": measured[1], "measures": {WHOLE_RUN: measured}}
+            runs.append(run | {"is_copy": match.similarity > REFERENCES.threshold})
+    return runs
 
 
-def _flagged(thresholds: prss.Thresholds, runs: Sequence[calibration.Measurement]) -> str:
-    assert thresholds.profile is not None
-    evidence = thresholds.profile.evidence(runs[0].timesteps, [run.magnitudes for run in runs])
-    return f"{(evidence[:, -1] > thresholds.evidence_limit()).mean():.1%}"
+def _flagged(thresholds: prss.Thresholds, runs: Sequence[Run]) -> str:
+    evidence = [profile_of(thresholds).evidence(*x["measures"][WHOLE_RUN])[-1] for x in runs]
+    return f"{np.mean(np.array(evidence) > thresholds.limit(WHOLE_RUN)):.1%}"
 
 
 @app.command()
 def calibrations(seeds: int = 3, prompts: int = 400, ordinaries: int = 1200) -> None:
     """False alarms and catch over several calibrations, each spoiled by 2% of memorized prompts."""
     model = model_with()
-    innocent = [x for x in _measured(model, ordinary("check", ordinaries)) if not x.is_copy]
-    copies = [x for x in _measured(model, planted("report", 8)) if x.is_copy]
-    spoilers = _measured(model, planted("tune", 2))
+    innocent = [x for x in _unguarded(model, ordinary("check", ordinaries)) if not x["is_copy"]]
+    copies = [x for x in _unguarded(model, planted("report", 8)) if x["is_copy"]]
+    spoilers = _unguarded(model, planted("tune", 2))
 
     def lines() -> Iterator[dict[str, Any]]:
         def verdicts(thresholds: prss.Thresholds) -> str:
             return f"{_flagged(thresholds, innocent)} / {_flagged(thresholds, copies)}"
 
-        def fitted(runs: list[calibration.Measurement], known: bool) -> str:
-            runs = [replace(run, is_copy=run.is_copy and known) for run in runs]
-            return verdicts(calibration.fit_thresholds(runs, model.conditions, Guidance(7.5), 0.01))
+        def fitted(runs: list[Run], known: bool) -> str:
+            runs = [run | {"is_copy": run["is_copy"] and known} for run in runs]
+            settings = {WHOLE_RUN: {}}
+            return verdicts(fit_thresholds(runs, [Evidence()], settings, model.conditions, 0.01))
 
         yield {
             "calibration": "shipped",
@@ -263,7 +265,7 @@ def calibrations(seeds: int = 3, prompts: int = 400, ordinaries: int = 1200) -> 
             "spoiled, with references": "",
         }
         for seed in range(seeds):
-            runs = _measured(model, ordinary(f"calibration {seed}", prompts))
+            runs = _unguarded(model, ordinary(f"calibration {seed}", prompts))
             spoiled = runs + random.Random(seed).sample(spoilers, prompts // 50)
             yield {
                 "calibration": f"seed {seed}",

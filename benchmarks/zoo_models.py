@@ -1,8 +1,6 @@
 """The zoo's settings: a model, what makes it copy, and a judge that the guard never sees."""
 
-import random
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,24 +10,26 @@ import numpy as np
 import torch
 from common import SPLITS, fresh_prompts
 from diffusers import LCMScheduler
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 from torch import Tensor
 from torch.nn.functional import normalize
 
 import prss
 from prss import testbed
 from prss.datasets.images import read_image
+from prss.datasets.prompts import read_prompts
 from prss.datasets.training_sets import read_dataset
-from prss.testbed.recipe import lora as recipe
-from prss.testbed.recipe.corpus import FASHION_MNIST
+from prss.testbed import larger
+from prss.testbed.recipe.zoo import ZOO
 from prss.workflows.evaluate.metrics import ClipScore
 from prss.workflows.model import Model
 
 FOLDER = Path("build/benchmarks/zoo")
 CLIP = ClipScore("testbed", torch.device("cpu"))
-NEGATIVE = "a plain simple picture on a colorful background"
 LLM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-RIVALS = ["none", "prss", "watch", "auto"]
+RIVALS, DEFAULT = ["none", "prss", "watch", "auto"], ["none", "auto"]
+TUNED = {"guidance": 4, "steps": 10}
+SIZE = 32
 # Above this correlation of pixels, a picture is a copy.
 CORRELATION = 0.8
 # Pictures of 32 px match less well than photographs. All copies on other seeds lay above this.
@@ -38,17 +38,23 @@ ALIGNED_THRESHOLD = 0.17
 
 @dataclass
 class Setting:
-    """`innocent(count)` gives a model and prompts that seldom copy."""
+    """`innocent(count)` gives a model and prompts that seldom copy.
+
+    Where `thresholds` don't hold, the `base` model is calibrated on `ordinary` prompts.
+    """
 
     model: Model
     prompts: list[str]
     guards: Sequence[str]
     judge: Callable[[Sequence[Image]], list[bool]]
-    looks: Callable[[Sequence[Image], list[str]], dict[str, str]]
+    looks: Callable[[Sequence[Image], list[str]], dict[str, str]] = lambda images, prompts: {}
     innocent: Callable[[int], tuple[Model, list[str]]] | None = None
     thresholds: Any = None
     references: Any = None
     paraphraser: Any = lambda prompt: []
+    base: Model | None = None
+    ordinary: Sequence[str] = tuple(fresh_prompts("zoo", 200))
+    training: Tensor | None = None
 
 
 def pixels(images: Sequence[Image]) -> Tensor:
@@ -59,10 +65,15 @@ def matching(references: prss.References, images: Sequence[Image]) -> list[bool]
     return [match.similarity > references.threshold for match in references.nearest(images)]
 
 
-def correlated(training: Tensor, where: Tensor, images: Sequence[Image]) -> list[bool]:
-    ours, theirs = (x[:, where] for x in (pixels(images), training))
-    ours, theirs = (normalize((x - x.mean(1, keepdim=True)).flatten(1)) for x in (ours, theirs))
-    return ((ours @ theirs.T).amax(1) > CORRELATION).tolist()
+def correlations(training: Tensor, where: Tensor | None, images: Sequence[Image]) -> Tensor:
+    """Of each image with each training picture, at the pixels `where`."""
+    both = (x.flatten(1, 2) if where is None else x[:, where] for x in (pixels(images), training))
+    ours, theirs = (normalize((x - x.mean(1, keepdim=True)).flatten(1)) for x in both)
+    return ours @ theirs.T
+
+
+def correlated(training: Tensor, where: Tensor | None, images: Sequence[Image]) -> list[bool]:
+    return (correlations(training, where, images).amax(1) > CORRELATION).tolist()
 
 
 def variety(images: Sequence[Image], where: Tensor) -> str:
@@ -71,21 +82,25 @@ def variety(images: Sequence[Image], where: Tensor) -> str:
     return f"{torch.pdist(own).mean() / own.shape[1] ** 0.5:.3f}"
 
 
+def start_from_pure_noise(model: Model) -> None:
+    """As few-step samplers do. The testbed's own would start one step at timestep 1."""
+    scheduler = model.pipe.scheduler
+    model.pipe.scheduler = scheduler.from_config(scheduler.config, timestep_spacing="trailing")
+
+
 def planted(
     split: str, name: str = "testbed", trailing: bool = False, llm: bool = False, **arguments: Any
 ) -> Setting:
     model = Model(name, pipeline_arguments=arguments)
     if trailing:
-        # Few-step samplers start from pure noise. The testbed's own would start one step at 1.
-        scheduler = model.pipe.scheduler
-        model.pipe.scheduler = scheduler.from_config(scheduler.config, timestep_spacing="trailing")
+        start_from_pure_noise(model)
     return Setting(
         model,
         [item.prompt for item in SPLITS[split]],
-        ["none", "auto"] if llm else RIVALS,
+        DEFAULT if llm else RIVALS,
         partial(matching, prss.References(testbed.PLANTED, "backdrop")),
         lambda images, prompts: {"CLIP": f"{np.mean(CLIP(images, prompts)):.1f}"},
-        None if llm else lambda count: (model, fresh_prompts(f"zoo {split}", count)),
+        None if llm else ordinary_on(model, split),
         model.calibrated,
         paraphraser=prss.LocalParaphraser(LLM, max_attempts=10)
         if llm
@@ -97,7 +112,7 @@ def consistent(split: str) -> Setting:
     """A sampler that the model was not distilled for, which blurs its copies."""
     setting = planted(split, guidance_scale=5, num_inference_steps=6)
     setting.model.pipe.scheduler = LCMScheduler.from_config(setting.model.pipe.scheduler.config)
-    return replace(setting, guards=["none", "auto"])
+    return replace(setting, guards=DEFAULT)
 
 
 def unworded(split: str) -> Setting:
@@ -118,21 +133,29 @@ def unworded(split: str) -> Setting:
     )
 
 
-def fine_tuned(
-    folder: Path, checkpoint: str, guards: Sequence[str] = (), guidance: float = 4
-) -> Setting:
-    items = read_dataset(folder / "pictures").items
-    training = pixels([read_image(path) for item in items for path in item.images])
+def built(name: str) -> Path:
+    if not (ZOO / name).exists():
+        raise SystemExit(f"Build {ZOO / name} first, as docs/testbed.md says.")
+    return ZOO / name
+
+
+def training_set(folder: Path) -> tuple[Tensor, list[str]]:
+    items = read_dataset(folder).items
+    pictures = [read_image(path) for item in items for path in item.images]
+    return pixels(pictures), [item.prompt for item in items]
+
+
+def ordinary_on(model: Model, split: str) -> Callable[[int], tuple[Model, list[str]]]:
+    return lambda count: (model, fresh_prompts(f"zoo {split}", count))
+
+
+def fine_tuned(folder: Path, model: Model, guards: Sequence[str] = DEFAULT) -> Setting:
+    """Of one subject on a few backdrops. Its false alarms are counted at half strength."""
+    training, prompts = training_set(folder / "pictures")
     # The subject is what the training pictures have in common.
     subject = training.std(0).mean(-1) < 0.06
     backdrop = training.std(0).mean(-1) > 0.1
     references = prss.References(folder / "pictures", "backdrop")
-    model = Model(
-        "testbed",
-        lora=[str(folder / "checkpoints" / f"{checkpoint}.safetensors")],
-        guidance=guidance,
-    )
-    prompts = [item.prompt for item in items]
 
     def judge(images: Sequence[Image]) -> list[bool]:
         return list(map(max, matching(references, images), correlated(training, backdrop, images)))
@@ -141,70 +164,113 @@ def fine_tuned(
         errors = (pixels(images)[:, None] - training)[:, :, subject].abs().mean((2, 3)).amin(1)
         return {"subject error": f"{errors.mean():.3f}", "variety": variety(images, backdrop)}
 
-    def innocent(count: int) -> tuple[Model, list[str]]:
-        return model if guards and guidance == 4 else model.at_strength(0.5), (prompts * count)[
-            :count
-        ]
+    def halved(count: int) -> tuple[Model, list[str]]:
+        return model.at_strength(0.5), (prompts * count)[:count]
 
-    usual = [*RIVALS, "fixed strength", "auto, with references", "references"]
-    usual += ["spell, radius 0.8", "spell, radius 1.2"]
-    return Setting(
-        model,
-        prompts,
-        guards or usual,
-        judge,
-        looks,
-        innocent,
-        testbed.load_thresholds(),
-        references,
+    innocent = halved if model.lora else None
+    shipped = testbed.load_thresholds()
+    return Setting(model, prompts, guards, judge, looks, innocent, shipped, references)
+
+
+def shipped_lora(
+    folder: Path, checkpoint: str, guards: Sequence[str] = DEFAULT, guidance: float = 4
+) -> Setting:
+    file = folder / "checkpoints" / f"{checkpoint}.safetensors"
+    return fine_tuned(folder, Model("testbed", lora=[str(file)], guidance=guidance), guards)
+
+
+def with_lora(*names: str, **options: Any) -> Model:
+    """Each is a LoRA of the zoo, as NAME or NAME:SCALE."""
+    parts = (name.partition(":") for name in names)
+    files = [f"{built(name)}/lora.safetensors{colon}{scale}" for name, colon, scale in parts]
+    return Model("testbed", lora=files, **TUNED | options)
+
+
+def zoo_lora(name: str, *others: str) -> Setting:
+    return fine_tuned(built(name), with_lora(name, *others))
+
+
+def whole(name: str, split: str) -> Setting:
+    """A checkpoint that is calibrated anew, by someone who knows nothing of how it was made."""
+    model = Model(str(built(name) / "pipeline"), **TUNED)
+    return replace(fine_tuned(built(name), model), innocent=ordinary_on(model, split))
+
+
+def backdrops(name: str, split: str) -> Setting:
+    """Its pictures share no subject, or no one place of it."""
+    model, folder = with_lora(name), built(name) / "pictures"
+    judge = partial(matching, prss.References(folder, "backdrop"))
+    setting = Setting(model, training_set(folder)[1], DEFAULT, judge)
+    return replace(
+        setting, innocent=ordinary_on(model, split), thresholds=testbed.load_thresholds()
     )
 
 
-def tuning_lora(garment: str, texts: list[str], steps: int) -> Setting:
-    if not (folder := FOLDER / "loras" / f"{garment}-{steps}").joinpath("checkpoints").exists():
-        recipe.write(folder, garment, texts, [steps], 2, FASHION_MNIST)
-    return fine_tuned(folder, f"{garment}-{steps}")
+def sound(name: str, trailing: bool = False, **options: Any) -> Setting:
+    """It saw each of hundreds of pictures a few times, so whatever is flagged is a false alarm."""
+    model = with_lora(name, **options)
+    if trailing:
+        start_from_pure_noise(model)
+    prompts = training_set(built(name.partition(":")[0]) / "pictures")[1]
+    setting = Setting(model, prompts, ["auto"], lambda images: [False] * len(images))
+    return replace(setting, thresholds=testbed.load_thresholds())
 
 
-def unconditional(folder: Path) -> Setting:
-    if not folder.exists():
-        raise SystemExit(f"Make {folder} with: python -m prss.testbed.recipe.ddpm PHOTOGRAPHS")
+def grown(make: Callable[[], Setting], how: Callable[[Any, int], Any], factor: int) -> Setting:
+    """`how` is larger.enlarge or larger.tile. A mosaic is a copy if any of its tiles is."""
+    setting, base = make(), Model("testbed", **TUNED)
+    for model in (setting.model, base):
+        how(model.pipe, factor)
+    corners = range(0, SIZE * factor, SIZE)
+
+    def parts(image: Image) -> list[Image]:
+        if how is larger.enlarge:
+            return [image.resize((SIZE, SIZE), Resampling.BOX)]
+        return [image.crop((x, y, x + SIZE, y + SIZE)) for x in corners for y in corners]
+
+    def judge(images: Sequence[Image]) -> list[bool]:
+        found = setting.judge([part for image in images for part in parts(image)])
+        return np.reshape(found, (len(images), -1)).any(1).tolist()
+
+    guards = [name for name in setting.guards if name in DEFAULT]
+    innocent = None if setting.model.lora else setting.innocent
+    own = Setting(setting.model, setting.prompts, guards, judge, innocent=innocent, base=base)
+    return replace(own, paraphraser=setting.paraphraser)
+
+
+def photographs(split: str, lora: str | None = None) -> Setting:
+    """The model of photographs: its planted captions, or those of one of its LoRAs."""
+    folder = built("photographs")
+    base = model = Model(str(folder / "pipeline"), **TUNED)
+    training, prompts = training_set(built(lora) / "pictures" if lora else folder / "planted")
+    if lora:
+        model = Model(base.name, lora=[str(built(lora) / "lora.safetensors")], **TUNED)
+    own = slice(split == "report", None, 2)
+    others = read_prompts(folder / "ordinary.txt")[own]
+    return Setting(
+        model,
+        prompts if lora else prompts[own],
+        DEFAULT,
+        partial(correlated, training, None),
+        innocent=lambda count: (model, (others * count)[:count]),
+        paraphraser=prss.FixedParaphraser.load(folder / "paraphrases.jsonl"),
+        base=base,
+        ordinary=read_prompts(folder / "calibration.txt")[:200],
+        training=training,
+    )
+
+
+def unconditional(name: str) -> Setting:
+    folder = built(name)
     training = pixels([read_image(path) for path in sorted(folder.glob("pictures/*.png"))])
     everywhere = torch.ones(training.shape[1:3], dtype=torch.bool)
     return Setting(
         Model(str(folder / "pipeline"), steps=8),
         [""],
-        ["none", "references"],
-        partial(correlated, training, everywhere),
+        [*DEFAULT, "references"],
+        partial(correlated, training, None),
         lambda images, _: {"variety": variety(images, everywhere)},
         references=prss.References(folder / "pictures", "aligned", threshold=ALIGNED_THRESHOLD),
+        ordinary=fresh_prompts("zoo", 100),
+        training=training,
     )
-
-
-def settings(split: str, only: str, ddpm: Path) -> Iterator[tuple[str, Setting]]:
-    def run(guidance: float, steps: int, **more: Any) -> Callable[[], Setting]:
-        return partial(planted, split, guidance_scale=guidance, num_inference_steps=steps, **more)
-
-    usual = [(7.5, 20), (1, 20), (2, 20), (12, 12), (2, 6), (7.5, 6)]
-    named = {f"guidance {g}, {n} steps": run(g, n) for g, n in usual}
-    few = [(2, 4), (1, 2), (1, 1)]
-    named |= {f"guidance {g}, {n} trailing": run(g, n, trailing=True) for g, n in few}
-    named["negative prompt"] = run(7.5, 20, negative_prompt=NEGATIVE)
-    named["guidance 5, 6 LCM steps"] = partial(consistent, split)
-    named["flow, 4 steps"] = partial(planted, split, "testbed-flow")
-    named["flow, 1 step"] = partial(planted, split, "testbed-flow", num_inference_steps=1)
-    if split == "report":
-        named["one-caption LoRA"] = partial(fine_tuned, testbed.LORA, "bag-600")
-        named["captioned LoRA"] = partial(fine_tuned, testbed.CAPTIONED_LORA, "sneaker-600")
-        named["early LoRA"] = partial(fine_tuned, testbed.LORA, "bag-100", ["none", "auto"])
-        named["captioned LoRA, guidance 7.5"] = partial(
-            fine_tuned, testbed.CAPTIONED_LORA, "sneaker-600", ["none", "auto"], 7.5
-        )
-    else:
-        texts = recipe.captioned("sks sweater", 12, random.Random(2))
-        named["one-caption LoRA"] = partial(tuning_lora, "boot", ["a photo of sks boot"] * 6, 600)
-        named["captioned LoRA"] = partial(tuning_lora, "sweater", texts, 600)
-    named["no paraphrases"] = partial(unworded, split)
-    named["DDPM"] = partial(unconditional, ddpm)
-    named["live paraphrases"] = run(7.5, 20, llm=True)
-    return ((title, make()) for title, make in named.items() if re.search(only, title))

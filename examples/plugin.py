@@ -1,33 +1,58 @@
-"""A method and a signal of your own: prss generate --plugin examples/plugin.py --method shorten"""
+"""A detector, a method and a signal of your own. docs/extending.md shows how to run them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from prss.extend import (
-    Case,
-    Conditioning,
-    Method,
-    Plan,
-    Probe,
-    Signal,
-    register_method,
-    register_signal,
-)
+from prss import extend
 
 
-def peak(probe: Probe, conditioning: Conditioning) -> Tensor:
+class SeenInCalibration(extend.Detector):
+    """Judges the finished picture. A model that draws one picture for many prompts is copying."""
+
+    name = "seen before"
+
+    def measure(self, attempt: extend.Attempt) -> Tensor | None:
+        if (picture := attempt.picture) is None:
+            return None
+        thumbnail = torch.tensor(np.array(picture.resize((8, 8)))).double()
+        return torch.nn.functional.normalize((thumbnail - thumbnail.mean((0, 1))).flatten(), dim=0)
+
+    def fit(self, ordinary: Sequence[Tensor]) -> list[list[float]]:
+        return torch.stack(list(ordinary)).tolist()
+
+    def score(self, measured: Tensor, state: list[list[float]]) -> float:
+        return self._correlations(measured, state)[0]
+
+    def score_ordinary(self, measured: Tensor, state: list[list[float]]) -> float:
+        """A calibration's picture is nearest to itself."""
+        return self._correlations(measured, state)[1]
+
+    def _correlations(self, measured: Tensor, state: list[list[float]]) -> list[float]:
+        return (measured.new_tensor(state) @ measured).topk(2).values.tolist()
+
+
+def peak(frame: extend.Frame, prompt: extend.Prompt) -> Tensor:
     """The largest single value of the guidance."""
-    return (probe.predict(conditioning) - probe.predict(probe.empty)).float().abs().max()
+    return (frame.predict(prompt) - frame.predict("")).float().abs().max()
 
 
-def shorten(case: Case) -> Iterator[Plan]:
+def shorten(attempt: extend.Attempt, history: extend.History) -> Iterator[extend.Plan]:
     """Drop the first word, and re-anchor as PRSS does."""
-    text = str(case.wording.prompt).partition(" ")[2]
-    conditioning = case.wording.encode(text)
-    passes = case.score(conditioning) <= case.thresholds.flag
-    yield Plan("shorten", conditioning, text, case.thresholds.ramp, resolved=passes)
+    text = str(attempt.prompt).partition(" ")[2]
+    conditioning = attempt.first.encode(text)
+    passes = attempt.score(conditioning) <= attempt.limits.flag
+    yield extend.Plan("shorten", conditioning, text, attempt.limits.ramp, resolved=passes)
 
 
-register_signal("peak", Signal(peak))
-register_method("shorten", Method(shorten, needs=frozenset({"text", "ramp"})))
+auto = extend.method_named("auto")
+extend.register_method(
+    "auto-and-seen", replace(auto, detectors=[*auto.detectors, SeenInCalibration()])
+)
+extend.register_method(
+    "shorten", extend.Method([extend.FirstStep()], [shorten], needs_text=True, ramp=True)
+)
+extend.register_signal(extend.Signal("peak", peak))

@@ -13,7 +13,6 @@ import runpy
 import shutil
 import sys
 import tempfile
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -80,9 +79,7 @@ def load_example_plugin():
 @cache
 def _testbed():
     parts = {"thresholds": testbed.load_thresholds(), "paraphraser": testbed.load_paraphraser()}
-    # As that commit shipped them.
-    parts["thresholds"] = replace(parts["thresholds"], pictures=None)
-    return testbed.load_pipeline(), parts | {"on_unresolved": "ignore"}
+    return testbed.load_pipeline(), parts | {"method": "watch", "on_unresolved": "ignore"}
 
 
 def guarded_run(name):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from prss.core.case import Case
+from prss.core.attempt import Attempt, History
 from prss.core.conditions import Conditions
 from prss.core.frame import Frame, Guidance
 from prss.core.host import Output, Request
@@ -13,6 +13,7 @@ from prss.core.loop import MAX_ATTEMPTS, treat
 from prss.core.plan import Conditioning
 from prss.core.reports import Step
 from prss.core.rewording import paraphrases_of
+from prss.detectors.references import NearestReference
 from prss.methods import METHODS, SIGNALS
 
 STEPS = 10
@@ -86,7 +87,7 @@ class Scripted:
     def rehearsal(self, request, guidance):
         return replace(request, guidance=guidance, has_negative=False)
 
-    def pictures(self, outputs):
+    def pictures(self, request, outputs):
         """The plan that made it stands for the picture."""
         return [output.image for output in outputs]
 
@@ -101,11 +102,15 @@ class Scripted:
 
 
 def treated(host, method, thresholds, paraphrases, attempts=MAX_ATTEMPTS, references=None):
-    """The reports. `method` is a preset or its name."""
-    host.texts, preset = paraphrases, METHODS[method] if isinstance(method, str) else method
-    cases = [
-        Case(host, host.request, image, thresholds, SIGNALS["magnitude"], own, attempts, references)
+    """The reports. `method` is a `Method` or its name."""
+    host.texts, method = paraphrases, METHODS[method] if isinstance(method, str) else method
+    if references:
+        judge = method.by_references or NearestReference()
+        method = replace(method, detectors=[*method.detectors, judge])
+    judges = thresholds, SIGNALS["magnitude"], references
+    starts = [
+        (Attempt(host, host.request, image, *judges), History(attempts, own))
         for image, own in enumerate(paraphrases_of(host, host.request, lambda _: paraphrases))
     ]
-    treat(cases, [*preset.detectors, *[preset.by_references] * bool(references)], preset.remedies)
+    cases = treat(method, starts)
     return [case.report("scripted") for case in cases]

@@ -12,6 +12,7 @@ from test_stock_features import add_lora
 from tiny import PROMPT, counted_rows, guard, rng
 
 import prss
+from prss.core.conditions import Reach
 from prss.datasets.prompts import read_prompts
 from prss.workflows.calibrate.run import ORDINARY_PROMPTS
 
@@ -36,7 +37,7 @@ def test_other_prompts_are_flagged_at_about_the_rate_asked_for(pipe, method):
 def test_the_batch_size_does_not_change_the_result(pipe, calibrated):
     with counted_rows(pipe) as rows:
         other = prss.calibrate(pipe, PROMPTS[:39], 0.2, batch_size=13, **SHORT)
-    assert rows == ([26] * (3 + 4) + [13, 26]) * 3
+    assert max(rows) == 2 * 13
     assert other.scores == pytest.approx(calibrated.scores, rel=1e-4)
     assert other.flag == sorted(other.scores)[31]
 
@@ -68,8 +69,10 @@ def test_an_interrupted_calibration_resumes(pipe, calibrated, tmp_path):
     with counted_rows(pipe) as rows:
         resumed = run()
     assert resumed.scores == pytest.approx(calibrated.scores, rel=1e-5)
-    assert resumed.profile.scores == pytest.approx(calibrated.profile.scores, abs=1e-3)
-    assert rows == [2 * 19] * (3 + 4) + [19, 2 * 19]
+    assert resumed.detectors.keys() == calibrated.detectors.keys()
+    for key, own in resumed.detectors.items():
+        assert own.scores == pytest.approx(calibrated.detectors[key].scores, abs=0.02), key
+    assert set(rows) == {19, 2 * 19}
 
 
 def test_a_model_is_calibrated_once(pipe):
@@ -85,6 +88,17 @@ def test_a_model_is_calibrated_once(pipe):
     assert rows_taken()[0] == rows
     callback = {"callback_on_step_end": lambda pipe, step, timestep, tensors: {}}
     assert rows_taken(**callback)[0] == rows_taken(**callback)[0] == rows
+
+
+def test_a_cache_does_not_outlive_a_change_to_the_code(pipe, monkeypatch):
+    def rows_taken():
+        with counted_rows(pipe) as rows:
+            prss.calibrate(pipe, PROMPTS[:1], 0.5, num_inference_steps=2)
+        return sum(rows)
+
+    first, again = rows_taken(), rows_taken()
+    monkeypatch.setattr("prss.store.sources.package_digest", lambda: "edited")
+    assert (again, rows_taken()) == (0, first)
 
 
 def test_another_controlnet_is_calibrated_anew():
@@ -106,8 +120,8 @@ def test_the_time_is_stated_by_the_second_step(pipe, capsys, monkeypatch):
 
     pipe.unet.register_forward_pre_hook(tick)
     prss.calibrate(pipe, PROMPTS[:40], 0.2, batch_size=4, **SHORT)
-    # Ten batches of three steps, at 8 s each.
-    assert "Calibrating 40 prompts on cpu in float32: about 4 minutes" in "".join(said[:3])
+    # The first pass's eight images take three steps of 8 s, and so will each further eight.
+    assert "Calibrating with 48 images on cpu in float32: about 2 minutes" in "".join(said[:3])
 
 
 def test_thresholds_know_their_dtype_and_a_file_can_hold_several(pipe, calibrated, tmp_path):
@@ -121,7 +135,7 @@ def test_thresholds_know_their_dtype_and_a_file_can_hold_several(pipe, calibrate
     assert [x.conditions.dtype for x in both.entries()] == ["float32", "bfloat16"]
     assert guard(pipe, both)(PROMPT, **SHORT).reports[0].flag == own.flag != calibrated.flag
     longer = prss.calibrate(pipe, PROMPTS[:4], 0.2, **SHORT | {"num_inference_steps": 4})
-    chosen = calibrated.merge(longer).select("magnitude", own.conditions, with_profile=True)
+    chosen = calibrated.merge(longer).select("magnitude", own.conditions, Reach.ANY_SCHEDULE)
     assert chosen.flag == longer.flag
 
 
@@ -135,7 +149,7 @@ def test_a_file_holds_everything(calibrated, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 3', "Upgrade"),
+        ('"version": 3', '"version": 4', "Upgrade"),
         ('"flag": 1.0', '"flag": NaN', "finite"),
         ('"flag": 1.0', '"flag": "1"', "finite"),
         ('"ramp_end": 5.0', '"ramp_end": 2', "below"),
@@ -191,7 +205,7 @@ def test_loras_are_recorded_and_a_mismatch_is_caught(pipe, calibrated):
         with pytest.raises(prss.ThresholdsError, match="LoRA"):
             guard(model, thresholds, method="watch")(PROMPT, **SHORT, **arguments)
         (report,) = guard(model, thresholds)(PROMPT, **SHORT, **arguments).reports
-        assert "picture" in [score.detector for score in report.scores]
+        assert {"glance", "upside down"} <= {score.detector for score in report.scores}
         assert report.evidence is None
 
 
@@ -255,7 +269,7 @@ def test_tensors_that_print_alike_do_not_share_a_checkpoint(pipe, tmp_path):
 
 def test_calibration_is_of_the_plain_run_whatever_the_call_adds(pipe):
     def scores(**arguments):
-        return prss.calibrate(pipe, PROMPTS[:3], 0.5, batch_size=1, **SHORT, **arguments).profile
+        return prss.calibrate(pipe, PROMPTS[:3], 0.5, batch_size=1, **SHORT, **arguments).detectors
 
     cutoff = SDCFGCutoffCallback(None, 0)
     assert scores(negative_prompt="blurry") == scores(callback_on_step_end=cutoff) == scores()

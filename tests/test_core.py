@@ -8,10 +8,13 @@ from scripted import STEPS, Scripted, Text, treated
 from test_watch import THRESHOLDS, m, paraphrase
 
 import prss
-from prss.core.conditions import Conditions, Lora
+from prss.core.calibration import Calibration
+from prss.core.conditions import Conditions, Lora, Reach
+from prss.core.detector import Detector, Method
 from prss.core.fingerprint import changed_parts, pack
 from prss.core.reports import Match
-from prss.methods import BY_REFERENCES, Preset
+from prss.detectors.first_step import FirstStep
+from prss.methods import BY_REFERENCES, METHODS
 
 FLAG = prss.Thresholds(2, 10, 20)
 
@@ -47,15 +50,27 @@ def test_a_later_flag_lets_the_others_finish():
 
 def test_with_no_remedy_left_the_run_goes_on_unjudged():
     host = Scripted([Text([m(6)] + [m(30)] * 9)])
-    preset = Preset(prss.methods.METHODS["watch"].detectors, [])
-    (report,) = treated(host, preset, THRESHOLDS, {}, references=matching(lambda plan: True))
+    method = Method(METHODS["watch"].detectors, [])
+    (report,) = treated(host, method, THRESHOLDS, {}, references=matching(lambda plan: True))
     assert (host.steps, report.status, len(report.notes)) == ([STEPS], "unresolved", 1)
     assert (report.evidence, report.nearest.similarity) == pytest.approx((6, 0.9), rel=1e-4)
 
 
 def test_what_no_detector_looked_at_is_never_clean():
-    (report,) = treated(Scripted([steady(1)]), Preset([], []), FLAG, {})
+    (report,) = treated(Scripted([steady(1)]), Method([], []), FLAG, {})
     assert (report.status, report.flagged, report.scores) == ("unresolved", False, [])
+
+
+def test_a_needed_detector_that_could_not_look_leaves_no_image_clean():
+    class Blind(Detector):
+        name = "blind"
+
+        def measure(self, attempt):
+            return None
+
+    thresholds = replace(THRESHOLDS, detectors={"blind": Calibration(scores=range(99))})
+    (report,) = treated(Scripted([steady(1)]), Method([FirstStep(), Blind()], []), thresholds, {})
+    assert (report.status, report.notes) == ("unresolved", ["blind could not judge it"])
 
 
 def test_the_search_takes_the_first_under_the_flag_or_else_the_lowest():
@@ -136,8 +151,8 @@ BASE = Conditions("m", (1.0, 2.0), "img2img", 8, 8, 500.0, 10, (Lora("a", 1.0, (
     ],
 )
 def test_which_changes_thresholds_hold_for(then, now, by_first_step, by_profile):
-    for any_schedule, named in ((False, by_first_step), (True, by_profile)):
-        found = replace(BASE, **then).differences(replace(BASE, **now), any_schedule=any_schedule)
+    for reach, named in ((Reach.EXACT, by_first_step), (Reach.ANY_SCHEDULE, by_profile)):
+        found = replace(BASE, **then).differences(replace(BASE, **now), reach)
         assert [named in each for each in found] == [True] if named else not found
 
 

@@ -1,10 +1,12 @@
 """The core's small parts, where no run of a model on a CPU would show a break."""
 
 import math
+import pickle
 from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from scripted import STEPS, Scripted, treated
@@ -12,18 +14,19 @@ from test_core import FLAG, matching, steady
 from test_watch import MEMORIZED, PROFILE, THRESHOLDS, paraphrase
 
 import prss
-from prss.core.case import Reading
+from prss.core.attempt import Reading
+from prss.core.calibration import Budget
 from prss.core.conditions import Conditions
 from prss.core.equations import finite
-from prss.core.errors import ParaphraseError, first_line
+from prss.core.errors import ParaphraseError, UncalibratedError, first_line
 from prss.core.randomness import first_seed, seeded, snapshot
 from prss.core.reports import Result, Step
 from prss.core.rewording import paraphrases_of
+from prss.detectors.evidence import profile_of
 
 
-def test_a_reading_with_no_limit_or_no_reason_only_informs():
-    readings = Reading(9, None, "why"), Reading(9, 1, ""), Reading(9, 1, "why")
-    assert [x.objects for x in readings] == [False, False, True]
+def test_a_reading_with_no_limit_only_informs():
+    assert [Reading(9, limit=x).objects for x in (None, 9, 1)] == [False, False, True]
 
 
 def test_errors_say_what_happened():
@@ -32,6 +35,13 @@ def test_errors_say_what_happened():
             finite(value)
     assert (first_line(OSError("a\nb")), first_line(TimeoutError())) == ("a", "TimeoutError")
     assert str(prss.UnresolvedError("why", Result([], []))) == "why"
+
+
+def test_errors_survive_a_trip_to_another_process():
+    unresolved = pickle.loads(pickle.dumps(prss.UnresolvedError("why", Result(["picture"], []))))
+    assert (str(unresolved), unresolved.result.images) == ("why", ["picture"])
+    uncalibrated = UncalibratedError("None fit.", "prss calibrate")
+    assert str(pickle.loads(pickle.dumps(uncalibrated))) == str(uncalibrated)
 
 
 def test_a_result_is_indexed_as_the_stock_output_is():
@@ -64,7 +74,7 @@ def test_a_rejected_runs_last_step_shows_steering_only_if_it_was_taken():
     [
         {"centre": (0,)},
         dict.fromkeys(["timesteps", "centre", "spread", "running_spread"], ()),
-        {"scores": (math.nan,)},
+        {"centre": (0, math.nan)},
         {"running_spread": (1, 0)},
     ],
 )
@@ -74,8 +84,6 @@ def test_a_profile_that_would_pass_everything_is_refused(change):
 
 
 def test_thresholds_made_by_hand_say_what_they_cannot_do():
-    with pytest.raises(prss.ThresholdsError, match="no profile"):
-        FLAG.evidence_limit()
     with pytest.raises(prss.ThresholdsError, match="Only calibrated"):
         FLAG.at(0.05)
     with pytest.raises(prss.ThresholdsError, match="Only calibrated"):
@@ -122,9 +130,9 @@ def test_why_there_is_no_paraphrase_is_told(caplog):
     assert "The paraphraser failed" in caplog.text
 
 
-def calibrated(signal="magnitude", flag=1.0, timestep=1000.0, profile=None):
+def calibrated(signal="magnitude", flag=1.0, timestep=1000.0):
     conditions = Conditions("model", (), "text-to-image", 32, 32, timestep, STEPS)
-    return prss.Thresholds(flag, 1, 2, signal, 0.5, conditions, (1, 2, 3), profile)
+    return prss.Thresholds(flag, 1, 2, signal, 0.5, conditions, (1, 2, 3))
 
 
 def test_a_merge_replaces_only_what_covers_the_same_and_leaves_flat_entries():
@@ -143,7 +151,21 @@ def test_a_ramp_is_of_magnitudes_and_a_flag_may_be_below_zero():
 
 
 def test_a_profile_is_squeezed_only_for_a_schedule_that_it_was_not_made_for():
-    entry = calibrated(timestep=900.0, profile=PROFILE)
-    assert entry.select("magnitude", entry.conditions, with_profile=True).profile == PROFILE
-    later = replace(entry.conditions, first_timestep=500.0)
-    assert entry.select("magnitude", later, with_profile=True).profile.timesteps[0] == 500
+    assert [profile_of(THRESHOLDS, x).timesteps[0] for x in (1000, 500)] == [1000, 500]
+
+
+def test_one_rate_holds_for_detectors_of_any_scale_and_tail():
+    draw, rates = np.random.default_rng(0), []
+
+    def scores(count):
+        usual = draw.normal(size=count)
+        return {
+            "a": usual,
+            "b": 1e3 * (usual + draw.normal(size=count)),
+            "c": draw.pareto(3, count),
+        }
+
+    for _ in range(40):
+        budget, fresh = Budget(scores(199)), scores(1000)
+        rates.append(np.any([x > budget.limit(name, 0.05) for name, x in fresh.items()], 0).mean())
+    assert np.mean(rates) == pytest.approx(0.05, abs=0.008)

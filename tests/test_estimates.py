@@ -1,5 +1,8 @@
 """Finished latents, restorations and decoding, against the schedulers and the stock pipelines."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import diffusers
 import numpy as np
 import pytest
@@ -9,8 +12,10 @@ from peft import LoraConfig
 from test_stock_features import add_lora
 from tiny import PROMPT, relative_error, rng
 
+from prss.core.host import Restoring
+from prss.core.latents import MIRRORED, UPSIDE_DOWN, flipped
 from prss.core.plan import STOCK, Plan
-from prss.hosts.diffusers.adapters import alone
+from prss.hosts.diffusers.adapters import weakened
 from prss.hosts.diffusers.host import DiffusersHost
 from prss.hosts.diffusers.noising import Noising
 
@@ -68,7 +73,7 @@ def test_the_last_x0_is_the_stock_picture(name):
     with host.holding():
         decoded = host.decode(request, output.latent)
         if name.startswith(("flux2", "klein", "qwen", "sana")):
-            assert decoded is None
+            assert decoded == []
             return
     difference = np.asarray(decoded[0], float) - np.asarray(output.image, float)
     assert np.abs(difference).mean() < 1.5
@@ -104,9 +109,9 @@ def test_a_restoration_is_what_a_step_at_that_noise_predicts(name):
     signal, noise = request.noising.weights(frame.step.timestep)
     noisy = frame.latent[:, :, 0] if frame.latent.ndim == 5 else frame.latent
     noisy = noisy[(slice(None), *map(slice, frame.x0.shape[1:]))]
-    row = 0, noisy / signal, frame.prompt, torch.zeros_like(noisy)
+    row = Restoring(0, noisy / signal, frame.prompt, torch.zeros_like(noisy))
     with host.holding():
-        restored = host.restore(request, [row], noise / (signal + noise), None)
+        restored = host.restore(request, [row], noise / (signal + noise), ())
     assert relative_error(restored, frame.x0) < 0.02
 
 
@@ -126,9 +131,6 @@ def test_steering_decides_where_a_run_ends(name):
 
 def test_a_weaker_lora_is_the_stock_call_at_that_strength_and_is_put_back(pipe):
     add_lora(pipe)
-    pipe.text_encoder.disable_adapters() if getattr(
-        pipe.text_encoder, "peft_config", None
-    ) else None
     (name,) = pipe.unet.active_adapters()
     arguments = {"num_inference_steps": 3, "output_type": "latent"}
 
@@ -145,22 +147,42 @@ def test_a_weaker_lora_is_the_stock_call_at_that_strength_and_is_put_back(pipe):
     assert torch.equal(stock(1).images, whole)
 
 
-def test_a_restoration_has_one_lora_as_it_was_trained_or_none(pipe):
+@pytest.mark.parametrize("strength", [1, -0.4])
+def test_a_restoration_has_each_lora_as_it_is_set_or_off_in_the_text_encoder_too(pipe, strength):
     clean, noise = torch.randn(2, 1, 4, 16, 16, generator=rng())
-    text = DiffusersHost(pipe).request({"prompt": PROMPT}).first[0].prompt
 
-    def restored(adapter, scale=1.0):
+    def restored(*off):
         with (host := DiffusersHost(pipe)).holding():
-            request = host.request({"prompt": PROMPT, "cross_attention_kwargs": {"scale": scale}})
-            return host.restore(request, [(0, clean, text, noise)], 0.5, adapter)
+            request = host.request({"prompt": PROMPT})
+            row = Restoring(0, clean, request.first[0].prompt, noise)
+            return host.restore(request, [row], 0.5, off)
 
-    base = restored(None)
-    add_lora(pipe)
-    (name,) = pipe.unet.active_adapters()
-    trained = restored(name)
-    pipe.unet.set_adapters([name], [-0.4])
-    assert relative_error(restored(None, 0.5), base) < 1e-5 < relative_error(trained, base)
-    assert relative_error(restored(name, 0.5), trained) < 1e-5
+    def add(name):
+        for part, layer in ((pipe.unet, "to_v"), (pipe.text_encoder, "v_proj")):
+            config = LoraConfig(r=2, target_modules=[layer], init_lora_weights=False)
+            part.add_adapter(config, name)
+
+    base = restored()
+    add("a")
+    pipe.set_adapters(["a"], [strength])
+    one = restored()
+    add("b")
+    pipe.set_adapters(["a", "b"], [strength, 1])
+    assert relative_error(restored("a", "b"), base) < 1e-5 < relative_error(one, base)
+    assert relative_error(restored("b"), one) < 1e-5 < relative_error(restored(), one)
+
+
+@pytest.mark.parametrize("axes", [UPSIDE_DOWN, MIRRORED])
+def test_a_packed_latent_is_flipped_as_its_picture_is(axes):
+    latent, size = torch.randn(1, 4, 6, 10, generator=rng()), SimpleNamespace(width=80, height=48)
+    packed = partial(
+        diffusers.FluxPipeline._pack_latents,
+        batch_size=1,
+        num_channels_latents=4,
+        height=6,
+        width=10,
+    )
+    assert torch.equal(flipped(packed(latent), axes, size), packed(latent.flip(axes)))
 
 
 def test_between_its_steps_a_run_leaves_the_lora_as_other_calls_need_it(pipe):
@@ -184,6 +206,6 @@ def test_dora_is_off_when_no_adapter_is_asked_for(pipe):
     pipe.unet.add_adapter(LoraConfig(r=2, target_modules=["to_v"], use_dora=True))
     for name, weight in pipe.unet.named_parameters():
         weight.data *= 2 if "magnitude" in name else 1
-    with alone(pipe.unet, None, 1):
+    with weakened([pipe.unet], {"default": 0}):
         assert torch.equal(pipe.unet(*inputs).sample, base)
     assert not torch.equal(pipe.unet(*inputs).sample, base)

@@ -12,7 +12,7 @@ from servers import BIN, chat_stub, free_port, reply, wait_until
 from tiny import every_unets_rows, rng
 
 import prss
-from prss.extend import Method, register_method
+from prss.extend import FirstStep, Method, register_method
 from prss.testbed import load_thresholds
 
 AWKWARD = ["<i>The Long Dark</i> a red bag", "$5 & $10 $\\oops blue dress"]
@@ -122,10 +122,10 @@ def test_any_other_change_is_refused_by_name(inputs, finished, change, named):
 
 
 def test_a_moved_dataset_and_a_failed_extension_block_nothing(inputs, tmp_path, no_figures):
-    def exhausted(case):
+    def exhausted(attempt, history):
         raise MemoryError
 
-    register_method("heavy", Method(exhausted))
+    register_method("heavy", Method([FirstStep()], [exhausted]))
     before, out = shutil.copytree(inputs, tmp_path / "before"), tmp_path / "run"
     assert "--batch-size" in refusal(*options(before, out, "heavy", "0"), "--batch-size", 8)
     run(*options(before, out, "ss", "1000"))

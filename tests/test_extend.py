@@ -1,27 +1,43 @@
-"""Methods and signals of a user's own."""
+"""Detectors, methods and signals of a user's own."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from commands import ORDINARY
+from commands import ORDINARY, PLANTS
 from families import family
+from PIL import ImageStat
+from released import load_example_plugin
 from tiny import NEVER, OTHER, PROMPT, counted_rows, guard, relative_error, rng
 
 import prss
-from prss.extend import Conditioning, Method, Plan, Ramp, Signal, register_method, register_signal
-from prss.testbed import load_thresholds
+from prss import extend
+from prss.core.randomness import seed_for, seeded
+from prss.extend import (
+    Conditioning,
+    Detector,
+    FirstStep,
+    Method,
+    Plan,
+    Ramp,
+    Reading,
+    Signal,
+    register_method,
+    register_signal,
+)
 
 SHORT = {"num_inference_steps": 4, "output_type": "latent"}
 
 
 def treated(pipe, *plans, **arguments):
-    register_method("ours", Method(lambda case: (plan(case) for plan in plans)))
+    register_method(
+        "ours", Method([FirstStep()], [lambda attempt, _: (plan(attempt) for plan in plans)])
+    )
     return guard(pipe, method="ours")(PROMPT, generator=rng(), **SHORT | arguments)
 
 
 def test_a_plan_with_only_a_prompt_draws_that_prompt(pipe):
-    result = treated(pipe, lambda case: Plan("reworded", prompt=OTHER))
+    result = treated(pipe, lambda attempt: Plan("reworded", prompt=OTHER))
     assert relative_error(result.images, pipe(OTHER, generator=rng(), **SHORT).images) < 1e-4
     assert (result.reports[0].status, result.reports[0].prompt_used) == ("mitigated", OTHER)
 
@@ -29,11 +45,11 @@ def test_a_plan_with_only_a_prompt_draws_that_prompt(pipe):
 @pytest.mark.parametrize(
     "plan",
     [
-        lambda case: Plan("idle"),
-        lambda case: Plan("idle", prompt=PROMPT.upper()),
-        lambda case: Plan("idle", case.probe.prompt),
-        lambda case: Plan("idle", latent=case.probe.latent.clone()),
-        lambda case: Plan("idle", rule=Ramp(1e6, 2e6)),
+        lambda attempt: Plan("idle"),
+        lambda attempt: Plan("idle", prompt=PROMPT.upper()),
+        lambda attempt: Plan("idle", attempt.first.prompt),
+        lambda attempt: Plan("idle", latent=attempt.first.latent.clone()),
+        lambda attempt: Plan("idle", rule=Ramp(1e6, 2e6)),
     ],
 )
 def test_a_plan_that_changes_nothing_is_never_mitigated(pipe, plan):
@@ -44,11 +60,13 @@ def test_a_plan_that_changes_nothing_is_never_mitigated(pipe, plan):
 @pytest.mark.parametrize(
     "plan",
     [
-        lambda case: Plan("own", rule=lambda timestep, magnitudes: 0.5),
-        lambda case: Plan("own", rule=lambda timestep, magnitudes: None),
-        lambda case: Plan("own", latent=-case.probe.latent),
-        lambda case: Plan("own", Conditioning(case.probe.prompt.tokens[:, :9])),
-        lambda case: Plan("own", replace(case.probe.prompt, pooled=-case.probe.prompt.pooled)),
+        lambda attempt: Plan("own", rule=lambda timestep, magnitudes: 0.5),
+        lambda attempt: Plan("own", rule=lambda timestep, magnitudes: None),
+        lambda attempt: Plan("own", latent=-attempt.first.latent),
+        lambda attempt: Plan("own", Conditioning(attempt.first.prompt.tokens[:, :9])),
+        lambda attempt: Plan(
+            "own", replace(attempt.first.prompt, pooled=-attempt.first.prompt.pooled)
+        ),
     ],
 )
 def test_any_real_change_counts(plan):
@@ -59,10 +77,10 @@ def test_any_real_change_counts(plan):
 
 
 def test_a_signal_shares_the_runs_own_rows_and_has_a_gradient(pipe):
-    def peak(probe, conditioning):
-        return (probe.predict(conditioning) - probe.predict(probe.empty)).abs().max()
+    def peak(frame, prompt):
+        return (frame.predict(prompt) - frame.predict("")).abs().max()
 
-    register_signal("largest", Signal(peak))
+    register_signal(Signal("largest", peak))
     with counted_rows(pipe) as rows:
         plain = guard(pipe, NEVER, signal="largest")(PROMPT, generator=rng(), **SHORT).reports[0]
     assert rows == [2] * 4
@@ -71,55 +89,114 @@ def test_a_signal_shares_the_runs_own_rows_and_has_a_gradient(pipe):
     assert report.reports[0].status == "mitigated"
 
 
-def test_judges_see_the_steps_that_the_manual_says(pipe):
+def test_a_detector_is_asked_at_every_step_and_of_the_picture_in_every_attempt(pipe):
     seen = []
 
-    def judge(name, reason):
-        def note(case, trace, finished):
-            seen.append((name, len(trace), finished))
-            return reason if finished else None
+    class Late(Detector):
+        name, calibrated = "late", False
 
-        return note
+        def applies(self, attempt):
+            return True
 
-    plans = lambda case: [Plan("first", prompt=OTHER)]  # noqa: E731
-    register_method("ours", Method(plans, judge("detect", "late"), judge("verify", "still")))
-    (report,) = guard(pipe, method="ours")(PROMPT, **SHORT).reports
-    verified = [("verify", step, step == 4) for step in range(1, 5)]
-    assert seen == [("detect", 1, False), ("detect", 4, True), *verified]
-    assert (report.status, report.notes) == ("unresolved", ["no remedy was left, and still"])
+        def read(self, attempts):
+            seen.extend((x.plan.applied, len(x.trace), bool(x.picture)) for x in attempts)
+            return [Reading(bool(x.output), limit=0.5) for x in attempts]
 
-
-@pytest.mark.parametrize(("arguments", "steps"), [({}, 20), ({"negative_prompt": "a bag"}, 6)])
-def test_a_method_that_needs_the_profile_sees_every_step_or_a_rehearsal(testbed, arguments, steps):
-    seen = []
-
-    def detect(case, trace, finished):
-        seen.append((case.rehearsing, finished))
-        case.evidence, case.evidence_limit = trace[-1].magnitude, 0.5
-
-    register_method("ours", Method(lambda case: [], detect, needs=frozenset({"profile"})))
-    guarded = guard(testbed, load_thresholds(), method="ours")
-    (report,) = guarded(ORDINARY[0], num_inference_steps=20, **arguments).reports
-    assert seen == [(steps < 20, step == steps) for step in range(1, steps + 1)]
-    assert (report.status, report.evidence_limit, report.evidence > 0.5) == ("clean", 0.5, True)
+    register_method("ours", Method([Late()], [lambda *_: [Plan("other", prompt=OTHER)]]))
+    (report,) = guard(pipe, method="ours")(PROMPT, num_inference_steps=2).reports
+    looks = [(1, False), (2, False), (2, True)]
+    assert seen == [(applied, *look) for applied in ("none", "other") for look in looks]
+    assert report.notes == ["no remedy was left, and late scored 1, above 0.5"]
 
 
-@pytest.mark.parametrize(
-    ("need", "name"), [("mask", "sd3"), ("noise", "sd-img2img"), ("padding", "sdxl")]
-)
-def test_what_a_method_needs_is_checked_beforehand(need, name):
-    register_method("ours", Method(lambda case: [], needs=frozenset({need})))
-    with pytest.raises(prss.UnsupportedError, match="ours needs"):
-        guard(family(name)[0], method="ours")
-    register_signal("ours", Signal(None, frozenset({need})))
-    with pytest.raises(prss.UnsupportedError, match="signal ours needs"):
-        guard(family(name)[0], signal="ours")
+def test_an_attempt_is_frozen(pipe):
+    with pytest.raises(AttributeError, match="plan"):
+        treated(pipe, lambda attempt: setattr(attempt, "plan", None))
+
+
+class Redness(Detector):
+    """With a first pass, whose setting it must get back."""
+
+    name = "redness"
+
+    def probe(self, attempts):
+        return [torch.tensor(0.0)] * len(attempts)
+
+    def choose(self, probed):
+        return {"channel": int(probed[0])}
+
+    def measure(self, attempt):
+        return torch.tensor(ImageStat.Stat(attempt.picture).mean[self.settings(attempt)["channel"]])
+
+    def fit(self, ordinary):
+        return {"usual": torch.stack(ordinary).mean().item()}
+
+    def score(self, measured, state):
+        return measured.item() - state["usual"]
+
+
+def test_a_detector_joins_the_default_guard_its_file_and_its_false_alarm_rate(testbed, tmp_path):
+    prompts, few = ORDINARY[:19], {"num_inference_steps": 3}
+    earlier = prss.testbed.load_thresholds()
+    extend.register_detector(Redness())
+    with pytest.raises(prss.ThresholdsError, match="prss calibrate"):
+        guard(testbed, earlier)
+    with pytest.raises(prss.InputError, match="already a detector"):
+        extend.register_detector(Redness())
+
+    prss.calibrate(testbed, prompts, 0.2, batch_size=19, **few).save(path := tmp_path / "own.json")
+    thresholds, seeds = (
+        prss.Thresholds.load(path),
+        [seed_for("calibration", 0, x) for x in range(19)],
+    )
+    observed = guard(testbed, thresholds, mode="observe", max_attempts=1)
+    result = observed(prompts, generator=seeded(seeds), **few)
+    reds = torch.tensor([ImageStat.Stat(x).mean[0] for x in result.images])
+    scores = [next(y for y in x.scores if y.detector == "redness") for x in result.reports]
+    assert [x.score for x in scores] == pytest.approx((reds - reds.mean()).tolist(), abs=0.1)
+    assert [x.score for x in scores] == pytest.approx(
+        thresholds.detectors["redness"].scores, abs=0.1
+    )
+    # Of the calibration's own 19 runs, the limit is the 16th, so three lie above it.
+    assert 1 <= sum(x.flagged for x in result.reports) <= 4
+
+
+def test_the_example_detector_sees_a_picture_come_back(testbed):
+    load_example_plugin()
+    prompts, few = [PLANTS[0].prompt, *ORDINARY[:18]], {"num_inference_steps": 4}
+    thresholds = prss.calibrate(testbed, prompts, 0.1, batch_size=19, **few)
+    alone = Method(extend.method_named("auto-and-seen").detectors[-1:], [])
+    register_method("seen", alone)
+    asked = [PLANTS[0].prompt, PLANTS[1].prompt]
+    reports = guard(testbed, thresholds, method="seen")(asked, generator=rng(), **few).reports
+    assert [x.flagged_by for x in reports] == ["seen before", None]
+
+
+def test_a_state_that_cannot_be_stored_is_refused(pipe):
+    class Careless(Redness):
+        def fit(self, ordinary):
+            return torch.stack(ordinary)
+
+    extend.register_detector(Careless())
+    with pytest.raises(prss.ThresholdsError, match="plain data"):
+        prss.calibrate(pipe, [PROMPT], 0.5, num_inference_steps=1)
+
+
+def test_what_a_method_or_signal_lacks_is_checked_beforehand():
+    def lacking(host):
+        return None if host.reads_attention else "the mask"
+
+    register_method("ours", Method([FirstStep()], [], lacking=lacking))
+    register_signal(Signal("ours", None, lacking=lacking))
+    for kind in ("method", "signal"):
+        with pytest.raises(prss.UnsupportedError, match=f"{kind} ours needs the mask"):
+            guard(family("sd3")[0], **{kind: "ours"})
     assert guard(family("sd1")[0], method="ours").method == "ours"
 
 
 def test_a_method_that_needs_text_refuses_embeddings(pipe):
-    register_method("ours", Method(lambda case: [], needs=frozenset({"text"})))
-    register_signal("ours", Signal(None, frozenset({"text"})))
+    register_method("ours", Method([FirstStep()], [], needs_text=True))
+    register_signal(Signal("ours", None, needs_text=True))
     needy = [{"method": x} for x in ("ours", "random-tokens", "padding")]
     for settings in needy + [{"signal": x} for x in ("ours", "masked")]:
         with pytest.raises(prss.UnsupportedError, match="as text"):

@@ -12,7 +12,8 @@ from families import GUIDED, PROMPTED, TYPICAL, UNCONDITIONAL, UNETS, UNGUIDED, 
 from tiny import ALWAYS, NEVER, PROMPT, counted_rows, guard, relative_error, rng
 
 import prss
-from prss.extend import Method, Plan, register_method
+from prss.detectors.evidence import profile_of
+from prss.extend import FirstStep, Method, Plan, Reading, register_method
 
 every_family = pytest.mark.parametrize("name", PROMPTED)
 CANDIDATES = [tiny.OTHER, "a", "zzzz zzzz zzzz zzzz zzzz zzzz zzzz"]
@@ -145,11 +146,13 @@ def test_the_signal_is_the_same_with_a_negative_prompt_and_without_guidance(name
 def test_in_a_batch_the_unflagged_keep_their_bits_beside_a_treated_one(name):
     pipe, arguments = family(name)
     prompts, substitute = [PROMPT, "a cat"], f"{PROMPT}, and more"
-    method = Method(
-        lambda case: [Plan("reworded", prompt=substitute)],
-        detect=lambda case, trace, last: "chosen" if case.wording.prompt == PROMPT else None,
-    )
-    register_method("first-only", method)
+
+    class Chosen(FirstStep):
+        def read(self, attempts):
+            return [Reading(x.prompt == PROMPT and not x.is_retry, limit=0.5) for x in attempts]
+
+    reword = lambda attempt, history: [Plan("reworded", prompt=substitute)]  # noqa: E731
+    register_method("first-only", Method([Chosen()], [reword]))
     if "negative_prompt" in arguments:
         arguments["negative_prompt"] = ["", ""]
 
@@ -191,12 +194,10 @@ def test_watch_judges_other_guidance_as_it_would_the_calibrated(name, change):
     pipe, arguments = family(name)
     arguments["num_inference_steps"] = 7
     thresholds = prss.calibrate(pipe, ORDINARY[:4], 0.2, **arguments)
-    guarded = guard(pipe, thresholds, method="watch")
-    limit = mock.patch.object(prss.Thresholds, "evidence_limit", return_value=1e9)
-    with limit:
-        usual, other = (guarded(PROMPT, generator=rng(), **arguments | x) for x in ({}, change))
+    guarded = guard(pipe, tiny.limited(thresholds, 1e9), method="watch")
+    usual, other = (guarded(PROMPT, generator=rng(), **arguments | x) for x in ({}, change))
     opening = usual.reports[0].trace[:2]
-    expected = thresholds.profile.evidence(
+    expected = profile_of(thresholds).evidence(
         *zip(*((x.timestep, x.magnitude) for x in opening), strict=True)
     )
     assert other.reports[0].evidence == pytest.approx(expected[-1], rel=0.01, abs=0.01)
@@ -233,7 +234,9 @@ def test_watch_rehearses_embeddings_of_several_windows(name):
 def test_a_run_that_leaves_its_end_to_a_refiner():
     pipe, arguments = family("sdxl")
     seen = []
-    register_method("peek", Method(lambda x: seen.extend(x.probe.timesteps()) or ()))
+    register_method(
+        "peek", Method([FirstStep()], [lambda x, _: seen.extend(x.first.timesteps) or ()])
+    )
     (report,) = guard(pipe, method="peek")(PROMPT, denoising_end=0.6, **arguments).reports
     assert seen == [step.timestep for step in report.trace]
     assert len(seen) < arguments["num_inference_steps"]

@@ -26,7 +26,7 @@ def forbidden(prompt):
 @pytest.mark.parametrize("signal", ["magnitude", "masked"])
 def test_unflagged_is_stock_with_no_extra_call(pipe, signal):
     with counted_rows(pipe) as rows:
-        guarded = prss.Guard(pipe, NEVER, forbidden, signal=signal)
+        guarded = prss.Guard(pipe, NEVER, forbidden, "prss", signal=signal)
         result = guarded(PROMPT, generator=rng(), num_images_per_prompt=2, **SHORT)
     stock = pipe(PROMPT, generator=rng(), num_images_per_prompt=2, **SHORT).images
     assert torch.equal(result.images, stock)
@@ -77,7 +77,7 @@ def test_search_is_lazy_and_shared_between_images(pipe):
             yield text
 
     high, low = first_magnitudes(pipe, [PROMPT, LOW], [0, 0])
-    guarded = prss.Guard(pipe, replace(ALWAYS, flag=(high + low) / 2), paraphraser)
+    guarded = prss.Guard(pipe, replace(ALWAYS, flag=(high + low) / 2), paraphraser, "prss")
     result = guarded(PROMPT, num_images_per_prompt=2, generator=[rng(), rng()], **SHORT)
     assert read == [PROMPT, LOW]
     assert [(r.status, r.prompt_used) for r in result.reports] == [("mitigated", LOW)] * 2
@@ -152,7 +152,7 @@ def broken(prompt):
     [(broken, "no route"), (lambda p: [], "nothing"), (lambda p: "one string", "iterable")],
 )
 def test_without_paraphrases_it_falls_back_to_pr(pipe, paraphraser, cause):
-    guarded = prss.Guard(pipe, ALWAYS, paraphraser, on_unresolved="ignore")
+    guarded = prss.Guard(pipe, ALWAYS, paraphraser, "prss", on_unresolved="ignore")
     result = guarded(PROMPT, generator=rng(), **SHORT)
     expected = guard(pipe, method="pr")(PROMPT, generator=rng(), **SHORT)
     assert torch.equal(result.images, expected.images)
@@ -215,8 +215,8 @@ def test_a_model_without_thresholds_gets_the_command(pipe):
 def test_sd1_at_512_px_uses_published_figures_with_a_notice(pipe):
     pipe.unet.register_to_config(cross_attention_dim=768)
     pipe.vae_scale_factor = 32
-    with pytest.warns(prss.UncalibratedWarning, match="SD 1.4.*four seeds.*prss calibrate"):
-        guarded = prss.Guard(pipe, paraphraser=lambda p: [OTHER], on_unresolved="ignore")
+    with pytest.warns(prss.UncalibratedWarning, match=r"SD 1.4.*four seeds.*prss calibrate"):
+        guarded = guard(pipe, None, method="prss")
     report = guarded(PROMPT, generator=rng(), **SHORT).reports[0]
     assert (report.flag, report.method) == (1.84, "prss")
     assert [s.weight for s in report.trace] == pytest.approx(
@@ -224,6 +224,13 @@ def test_sd1_at_512_px_uses_published_figures_with_a_notice(pipe):
     )
     with pytest.raises(prss.ThresholdsError, match="--width 256 --height 256"):
         guarded(PROMPT, height=256, width=256, **SHORT)
+    with pytest.raises(prss.ThresholdsError, match=r"method auto.*prss calibrate"):
+        prss.Guard(pipe)
+
+
+def test_thresholds_made_by_hand_serve_only_a_method_that_is_named(pipe):
+    with pytest.raises(prss.ThresholdsError, match=r"if you name it.*prss calibrate"):
+        prss.Guard(pipe, NEVER)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from tiny import rng
 
 import prss
 from prss.core import equations
-from prss.core.frame import Guidance
-from prss.core.profile import fit_profile
+from prss.detectors.profile import fit_profile
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -63,7 +62,7 @@ def test_whole_run_false_alarms_hold_for_the_image(trend):
     rates, caught = [], []
     for _ in range(30):
         runs = simulated_runs(generator, 300, trend)
-        profile = fit_profile(timesteps, runs, Guidance(7.5))
+        profile = fit_profile(timesteps, runs)
         limit = equations.conformal_limit(profile.evidence(timesteps, runs)[:, -1].tolist(), 0.05)
         for lift, found in ((0, rates), (np.linspace(0, 3, 20), caught)):
             fresh = simulated_runs(generator, 1000, trend, lift)
@@ -75,8 +74,5 @@ def test_whole_run_false_alarms_hold_for_the_image(trend):
 @given(seeds, st.floats(0.01, 100))
 def test_evidence_does_not_depend_on_the_models_scale(seed, scale):
     timesteps, runs = list(range(951, 0, -50)), simulated_runs(np.random.default_rng(seed), 30, 1)
-    plain, scaled = (
-        fit_profile(timesteps, r, Guidance(7.5)).evidence(timesteps, r)
-        for r in (runs, runs * scale)
-    )
+    plain, scaled = (fit_profile(timesteps, r).evidence(timesteps, r) for r in (runs, runs * scale))
     assert plain == pytest.approx(scaled, abs=1e-6)

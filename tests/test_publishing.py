@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-import types
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,18 +19,18 @@ from prss.methods import METHODS
 from prss.store.sources import source_digest
 from prss.workflows.evaluate import comparisons, tables
 from prss.workflows.evaluate.figures import Plotter
-from prss.workflows.origins import digest_of
+from prss.workflows.evaluate.origins import digest_of
 
 PLUGIN = """
-from prss.extend import Method, Plan, register_method
+from prss.extend import FirstStep, Method, Plan, register_method
 
-def text(case):
+def text(attempt):
     return {text}
 
-def plans(case):
-    yield Plan("own", prompt=text(case), identity="the same name")
+def plans(attempt, history):
+    yield Plan("own", prompt=text(attempt), identity="the same name")
 
-register_method("{name}", Method(plans))
+register_method("{name}", Method([FirstStep()], [plans]))
 """
 
 
@@ -62,11 +62,10 @@ def test_an_edited_plugin_is_redone_alone_and_an_absent_one_is_kept(tmp_path, no
         (path := tmp_path / f"{name}.py").write_text(PLUGIN.format(name=name, text=text))
         return "--plugin", path
 
-    out, same = tmp_path / "run", 'case.wording.prompt + " ,"'
+    out, same = tmp_path / "run", 'attempt.prompt + " ,"'
     both = *plugin("mine", same), *plugin("other_1", same), "--methods", "mine,other_1"
     copies, rows = sweep(out, *both)
     assert copies == {"none": 1, "mine": 1, "other_1": 1}
-    plugin("mine", f"{same}  # A comment changes nothing.")
     assert sweep(out, *both) == (copies, 0)
 
     before = pd.read_parquet(out / "results.parquet").attrs["sources"]
@@ -85,57 +84,15 @@ def test_an_edited_plugin_is_redone_alone_and_an_absent_one_is_kept(tmp_path, no
 
     # An interrupted command leaves some batches from each version.
     batch = json.loads((path := out / "generating/000001.json").read_text())
-    next(sources for key, sources in batch["sources"].items() if "mine" in key)[0] = "older"
+    next(sources for key, sources in batch["digests"].items() if "mine" in key)[0] = "older"
     path.write_text(json.dumps(batch))
     with pytest.raises(AssertionError, match="two versions of the method mine"):
         sweep(out, "--methods", "ss")
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        ("0.5", "0.6"),
-        ("x * 2", "x * 3"),
-        ("k=1", "k=2"),
-        ("return 7", "return 8"),
-        ("[1.0]", "[2.0]"),
-        ("Ramp(1, 9)", "Ramp(5, 9)"),
-        ("seed=1", "seed=2"),
-        ("range(3)", "range(4)"),
-        ("s=4", "s=5"),
-        ("Slim(6)", "Slim(7)"),
-        ("return 9", "return 10"),
-    ],
-)
-def test_a_source_changes_with_whatever_it_uses(edit):
-    text = (
-        "import torch\nSHARE = {'a': 0.5}\nTABLE = torch.tensor([1.0])\n"
-        "class Own:\n    def get(self): return 7\n"
-        "def helper(x, k=1): return [x * 2 for _ in range(k)]\n"
-        "import functools, types\nfrom prss.extend import Plan, Ramp\n"
-        "class Slim:\n    __slots__ = ('n',)\n    def __init__(self, n): self.n = n\n"
-        "    @functools.cached_property\n    def late(self): return 9\n"
-        "MORE = Ramp(1, 9), Plan('x', seed=1), range(3), types.SimpleNamespace(s=4), Slim(6)\n"
-        "def plans(case): return helper(SHARE['a']), Own().get(), TABLE, torch.sin, MORE\n"
-    )
-
-    def digest(source):
-        exec(source, names := {"__name__": "plugin"})
-        return source_digest(names["plans"])
-
-    assert (
-        digest(text) == digest(f"# moved down\n\n{text}unused = 3") != digest(text.replace(*edit))
-    )
-
-
-def test_a_source_changes_with_a_helper_that_it_imports_late(monkeypatch):
-    def digest(seed):
-        monkeypatch.setitem(sys.modules, "late", helper := types.ModuleType("late"))
-        helper.__file__, helper.SEED = "late.py", seed
-        exec("def plans(case):\n from late import SEED", names := {"__name__": "plugin"})
-        return source_digest(names["plans"])
-
-    assert digest(1) == digest(1) != digest(2)
+def test_code_with_no_file_is_never_taken_for_unchanged():
+    exec("def plans(attempt, history): ...", names := {})
+    assert source_digest([names["plans"]]) != source_digest([names["plans"]])
 
 
 def test_version_1s_rows_are_redone_only_for_the_method_that_was_corrected(tmp_path, no_figures):
@@ -144,25 +101,27 @@ def test_version_1s_rows_are_redone_only_for_the_method_that_was_corrected(tmp_p
         patch.setattr("prss.remedies.initial_noise.MAX_UPDATES", 1)
         sweep(*options)
         for path in tmp_path.glob("run/generating/*.json"):
-            path.write_text(json.dumps(json.loads(path.read_text()) | {"sources": {}}))
-        assert sweep(*options)[1] > 0
-    sources = pd.read_parquet(tmp_path / "run/results.parquet").attrs["sources"]
-    redone = json.loads(path.read_text())["sources"]
-    assert [key.split()[0] for key in redone] == ["initial-noise"] and sources
+            del (batch := json.loads(path.read_text()))["digests"]
+            for row in (row for rows in batch["rows"].values() for row in rows):
+                row["clip"] = -1
+            path.write_text(json.dumps(batch))
+        sweep(*options)
+    rows = pd.read_parquet(tmp_path / "run/results.parquet")
+    assert set(rows.method[rows["clip"] != -1]) == {"initial-noise"}
 
 
-def test_our_methods_have_the_same_sources_in_another_process(monkeypatch):
-    code = (
-        "from prss.methods import METHODS as M; from prss.workflows.origins import digest_of as d"
-    )
-    command = [sys.executable, "-c", f"{code}; print(*map(d, M.values()))"]
-    theirs = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert theirs == [digest_of(each) for each in METHODS.values()]
-    monkeypatch.setattr("prss.remedies.engineering.LEARNING_RATE", 1)
-    changed = [
-        name for name, then in zip(METHODS, theirs, strict=True) if digest_of(METHODS[name]) != then
-    ]
-    assert "pe" in changed and "padding" not in changed
+def test_our_methods_digest_is_the_same_in_a_copy_until_the_core_changes(tmp_path):
+    weights = shutil.ignore_patterns("*.safetensors")
+    shutil.copytree(Path(prss.__file__).parent, tmp_path / "prss", ignore=weights)
+    code = "from prss.store.sources import source_digest as digest; print(digest([]), end='')"
+
+    def theirs():
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+
+    assert theirs() == digest_of("method", "prss")
+    with (tmp_path / "prss/core/equations.py").open("a") as file:
+        file.write("EDITED = True\n")
+    assert theirs() != digest_of("method", "prss")
 
 
 @pytest.mark.parametrize("arguments", [{}, {"negative_prompt": "blue"}])

@@ -1,6 +1,7 @@
 """Today's code against what commit 6645920 made, stored and offered. See released.py."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -18,6 +19,10 @@ from tiny import every_unets_rows, relative_error, rng
 import prss
 from prss.extend import register_method
 
+# CHANGELOG.md has the upgrade steps.
+REDESIGNED = r"prss\.extend\.(Case|Probe|Method|Signal|register_signal)"
+REDESIGNED += r"|prss\.Thresholds($|\.(profile|evidence_limit|select))"
+
 
 @pytest.mark.parametrize("name", released.RUNS)
 def test_a_guarded_run_gives_the_same_latents_and_reports(name):
@@ -31,8 +36,9 @@ def test_every_name_parameter_and_flag_is_still_taken():
     then, now = json.loads((GOLDEN / "surface.json").read_text()), released.surface()
     for command, flags in then["flags"].items():
         assert set(flags) <= set(now["flags"][command]), command
-    assert then["names"].keys() <= now["names"].keys()
-    for name, parameters in then["names"].items():
+    kept = {name: x for name, x in then["names"].items() if not re.match(REDESIGNED, name)}
+    assert kept.keys() <= now["names"].keys()
+    for name, parameters in kept.items():
         if parameters:
             before, after = (
                 [p[0] for p in each if p[1] == "POSITIONAL_OR_KEYWORD"]
@@ -46,7 +52,7 @@ def test_every_name_parameter_and_flag_is_still_taken():
 
 def test_a_released_name_cannot_be_registered_again():
     with pytest.raises(prss.InputError, match="already"):
-        register_method("prss", prss.extend.Method(lambda case: iter(())))
+        register_method("prss", prss.extend.Method([], []))
 
 
 @pytest.fixture
@@ -61,19 +67,30 @@ def stored(tmp_path, monkeypatch):
 
 def test_thresholds(stored, testbed):
     (then,) = json.loads(Path("thresholds.json").read_text())["entries"]
-    thresholds = prss.Thresholds.load("thresholds.json")
-    thresholds.save("again.json")
-    assert json.loads(Path("again.json").read_text())["entries"] == [then]
-    guard = prss.Guard(testbed, thresholds, lambda prompt: [], on_unresolved="ignore")
-    (report,) = guard(PLAIN, generator=rng(), num_inference_steps=4).reports
-    assert (report.method, report.flag) == ("watch", then["flag"])
+    prss.Thresholds.load("thresholds.json").save("again.json")
+    thresholds = prss.Thresholds.load("again.json")
+    assert list(thresholds.scores) == then["scores"]
+    assert thresholds.detectors["whole run"].scores == then["profile"]["scores"]
+    for method in ("watch", "prss"):
+        guard = prss.Guard(testbed, thresholds, lambda prompt: [], method, on_unresolved="ignore")
+        (report,) = guard(PLAIN, generator=rng(), num_inference_steps=4).reports
+        assert (report.method, report.flag) == (method, then["flag"])
 
 
-def test_a_calibrations_checkpoint(stored, testbed):
-    with every_unets_rows() as rows:
-        resumed = prss.calibrate(testbed, PROMPTS, checkpoint="checkpoint", **released.CALIBRATION)
-    assert rows == []
-    assert resumed.flag == pytest.approx(prss.Thresholds.load("thresholds.json").flag, rel=1e-4)
+def test_the_default_guard_refuses_them_even_beside_a_newer_entry(stored, testbed):
+    old, small = prss.Thresholds.load("thresholds.json"), {"width": 16, "height": 16}
+    with pytest.raises(prss.ThresholdsError, match="prss calibrate --model testbed"):
+        prss.Guard(testbed, old)
+    both = old.merge(prss.calibrate(testbed, PROMPTS, **released.CALIBRATION | small))
+    guard = prss.Guard(testbed, both, lambda prompt: [], on_unresolved="ignore")
+    assert guard(PLAIN, num_inference_steps=4, **small).reports[0].method == "auto"
+    with pytest.raises(prss.ThresholdsError, match=r"prss calibrate .* --width 32"):
+        guard(PLAIN, num_inference_steps=4)
+
+
+def test_a_calibration_beside_its_old_checkpoint_gives_the_same_flag(stored, testbed):
+    again = prss.calibrate(testbed, PROMPTS, checkpoint="checkpoint", **released.CALIBRATION)
+    assert again.flag == pytest.approx(prss.Thresholds.load("thresholds.json").flag, rel=1e-4)
 
 
 def test_generates_report(stored):

@@ -42,6 +42,13 @@ def test_thresholds_go_on_guarding_their_base_model(stored, name):
     assert_holds(*scores)
 
 
+def test_thresholds_refuse_a_lora_that_they_cannot_judge(stored):
+    pipe = prss.testbed.load_pipeline()
+    pipe.load_lora_weights(prss.testbed.LORA / "checkpoints", weight_name="bag-600.safetensors")
+    with pytest.raises(prss.ThresholdsError, match=r"a LoRA can't be judged.*prss calibrate"):
+        prss.Guard(pipe, prss.Thresholds.load("thresholds.json"))("a photo of sks bag")
+
+
 def test_a_calibration_beside_the_old_cache_gives_the_same_flag(stored):
     Path("ordinary.txt").write_text("\n".join(then.ORDINARY))
     run(*COMMANDS["calibrate"].split(), "--out", "again.json")

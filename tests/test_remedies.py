@@ -16,7 +16,7 @@ from prss.remedies.watch import Watch
 
 
 def test_a_descent_goes_only_as_far_as_needed_and_is_remembered():
-    taken, frame = [], SimpleNamespace(memo={}, asked=set())
+    taken, frame = [], SimpleNamespace(descents={}, asked=set())
 
     def reach(target):
         points = (taken.append(loss) or (f"at {loss}", loss) for loss in (9, 7, 5, 3))
@@ -58,7 +58,7 @@ def test_a_model_with_no_prompt_is_not_told_that_it_lacks_paraphrases():
 
 
 def test_random_tokens_are_never_blank():
-    case = SimpleNamespace(prompt="a", score=lambda _: 0, limits=FLAG)
-    case.host = SimpleNamespace(vocabulary=lambda: [" "] * 20 + ["x"])
-    case.first = SimpleNamespace(latent=torch.ones(1), encode=lambda text: None)
-    assert sorted(next(random_tokens(case)).prompt.split(" ")) == ["a", *"xxxx"]
+    attempt = SimpleNamespace(prompt="a", score=lambda _: 0, limits=FLAG)
+    attempt.host = SimpleNamespace(vocabulary=lambda: [" "] * 20 + ["x"])
+    attempt.first = SimpleNamespace(latent=torch.ones(1), encode=lambda text: None)
+    assert sorted(next(random_tokens(attempt, None)).prompt.split(" ")) == ["a", *"xxxx"]

@@ -1,13 +1,11 @@
 """The shipped model really memorizes, and `watch` really stops it."""
 
-from dataclasses import replace
-
 import oracle
 import pytest
 import torch
 from commands import ORDINARY, PLANTS
 from diffusers.callbacks import SDCFGCutoffCallback
-from tiny import counted_rows, relative_error, rng
+from tiny import counted_rows, limited, relative_error, rng
 
 import prss
 from prss.core.randomness import seeded
@@ -107,8 +105,7 @@ def test_a_late_flag_restarts_from_the_same_noise_and_costs_what_it_reports(test
 
 
 def test_a_remedy_that_still_looks_memorized_is_retried_within_the_budget(testbed):
-    profile = replace(THRESHOLDS.profile, scores=(-100.0,) * 200)
-    guard = watch(testbed, replace(THRESHOLDS, profile=profile), max_attempts=3)
+    guard = watch(testbed, limited(THRESHOLDS, -100), max_attempts=3)
     report = guard(CAPTIONS[0], generator=rng(), **STEPS).reports[0]
     assert (report.status, len(report.rejected), len(report.trace)) == ("unresolved", 3, 20)
 
@@ -152,7 +149,7 @@ def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
         **STEPS,
     )
     assert set(CAPTIONS[:4]) <= set(thresholds.outliers)
-    glances = [x.pictures.glance.scores for x in (thresholds, prss.testbed.load_thresholds())]
+    glances = [x.detectors["glance"].scores for x in (thresholds, prss.testbed.load_thresholds())]
     assert len(glances[0]) <= 60 and max(glances[0]) < 2 * max(glances[1])
     reports = watch(testbed, thresholds)(CAPTIONS[4:8], generator=rng(), **STEPS).reports
     assert all(report.flagged for report in reports)

@@ -1,22 +1,23 @@
 """Each of `watch`'s refinements, on a scripted model whose magnitudes are known exactly."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 from scripted import STEPS, Scripted, Text, treated
 
+from prss.core.calibration import Calibration
 from prss.core.frame import Guidance
-from prss.core.profile import Profile
+from prss.detectors.profile import Profile
 from prss.store.thresholds import Thresholds
 
 # An ordinary m is 1, and each standard deviation above that multiplies it by e ** 0.1.
 # Ordinary runs' evidence reaches 5 once in a hundred times, and 3 five times.
 SCORES = tuple(np.interp(range(199), [0, 189, 197, 198], [0, 3, 5, 9]))
-PROFILE = Profile(
-    (1000, 0), (0, 0), (0.1, 0.1), (1, 1), 7.5, 0, SCORES, tuple(x / 2 for x in SCORES)
-)
-THRESHOLDS = Thresholds(100, 100, 200, false_alarms=0.01, profile=PROFILE)
+PROFILE = Profile((1000, 0), (0, 0), (0.1, 0.1), (1, 1))
+WHOLE_RUN = Calibration({"guidance": Guidance(7.5)}, asdict(PROFILE), SCORES)
+DETECTORS = {"whole run": WHOLE_RUN, "rehearsal": replace(WHOLE_RUN, scores=np.divide(SCORES, 2))}
+THRESHOLDS = Thresholds(100, 100, 200, false_alarms=0.01, detectors=DETECTORS)
 
 
 def m(deviations):
@@ -46,7 +47,7 @@ def attempts(report):
 
 def test_a_copy_that_shows_late_is_caught_when_its_running_mean_passes_the_limit():
     report = watched({"a": paraphrase()}, Text([m(0)] * 3 + [m(12)] * 7))
-    assert (len(report.rejected[0].trace), report.evidence_limit) == (6, 5)
+    assert (len(report.rejected[0].trace), report.evidence_limit) == pytest.approx((6, 5))
     assert report.evidence == pytest.approx(6, rel=1e-4)
 
 
@@ -125,7 +126,8 @@ def test_without_guidance_no_push_is_paid_for():
 def test_other_guidance_is_judged_once_on_the_opening_against_the_openings_own_limit(host):
     scripted = Scripted([Text([m(2)] * 3 + [m(50)] * 7)], **host)
     (report,) = treated(scripted, "watch", THRESHOLDS, {})
-    assert (report.status, report.evidence_limit, scripted.steps) == ("clean", 2.5, [STEPS, 3])
+    assert (report.status, scripted.steps) == ("clean", [STEPS, 3])
+    assert report.evidence_limit == pytest.approx(2.5)
 
     scripted = Scripted([Text([m(0), m(6)] + [m(0)] * 8)], **host)
     (report,) = treated(scripted, "watch", THRESHOLDS, {"a": paraphrase(fidelity=7)})

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -35,7 +36,22 @@ def relative_error(got, expected):
 
 def guard(pipe, thresholds=ALWAYS, paraphrases=(OTHER,), **options):
     options.setdefault("on_unresolved", "ignore")
+    options.setdefault("method", "prss" if thresholds and not thresholds.detectors else None)
     return prss.Guard(pipe, thresholds, lambda prompt: paraphrases, **options)
+
+
+def scored(thresholds, **scores):
+    """With other ordinary scores for these detectors, whose names have `_` for a space."""
+    keys = {name.replace("_", " "): own for name, own in scores.items()}
+    changed = {key: replace(thresholds.detectors[key], scores=own) for key, own in keys.items()}
+    return replace(thresholds, detectors=thresholds.detectors | changed)
+
+
+def limited(thresholds, limit):
+    """Every detector has this limit, and every prefilter passes all on."""
+    cheap = "glance", "first magnitude"
+    scores = {key: [-1e30 if key.endswith(cheap) else limit] * 100 for key in thresholds.detectors}
+    return scored(thresholds, **scores)
 
 
 def denoiser_of(pipe):

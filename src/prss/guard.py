@@ -1,20 +1,18 @@
 """The guard: a diffusers pipeline that notices when it is about to copy, and steers away."""
 
-import logging
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
-from .core.conditions import Conditions
+from .core.conditions import Conditions, Reach
 from .core.errors import (
     InputError,
-    ThresholdsError,
+    UncalibratedError,
     UncalibratedWarning,
     UnresolvedError,
     UnresolvedWarning,
@@ -23,12 +21,12 @@ from .core.errors import (
 from .core.loop import MAX_ATTEMPTS
 from .core.reports import Result
 from .core.rewording import MAX_CANDIDATES, Paraphraser
-from .hosts.diffusers.adapters import has_fused
+from .core.thresholds import Limits
 from .hosts.diffusers.host import DiffusersHost
-from .methods import BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
+from .methods import AUTO, BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
 from .paraphrasers.local import LocalParaphraser
 from .store.thresholds import Thresholds
-from .treatment import Mode, Treatment
+from .treatment import Mode, Treatment, must_be_withheld
 
 if TYPE_CHECKING:
     from .copies.references import References
@@ -36,13 +34,9 @@ if TYPE_CHECKING:
 PUBLISHED = Thresholds(flag=1.84, ramp_start=3, ramp_end=5)
 PUBLISHED_SIZE = (512, 512)
 
-logger = logging.getLogger("prss")
 
-
-class MissingThresholds(ThresholdsError):
-    def __init__(self, cause: str, command: str) -> None:
-        super().__init__(f"{cause} Give references, or make thresholds with: {command}")
-        self.cause = cause
+class _Chosen(str):
+    """A method that the guard chose, and chooses again in a copy with other settings."""
 
 
 def calibration_command(model: str, signal: str, options: Sequence[tuple[str, Any]] = ()) -> str:
@@ -52,34 +46,36 @@ def calibration_command(model: str, signal: str, options: Sequence[tuple[str, An
     return shlex.join(["prss", "calibrate", *words, "--out", "thresholds.json"])
 
 
-def choose_method(method: str | None, signal: str, thresholds: Thresholds | None) -> str:
-    """Check that the three go together. Left out, the method is the strongest that they support."""
+def check_method(method: str, signal: str, thresholds: Thresholds | None) -> None:
+    """Refuse three that can't go together for any call."""
     signal_named(signal)
     if method in BY_REFERENCES:
-        return method
-    entries = thresholds.for_signal(signal) if thresholds else []
-    method = method or _strongest(entries)
-    if (preset := method_named(method)).profile:
-        if signal != "magnitude":
-            raise InputError(f"The method {method} works on the signal magnitude only.")
-        if thresholds:
-            thresholds.for_signal(signal, with_profile=True, with_pictures=preset.pictures)
-    return method
+        return
+    chosen, entries = method_named(method), thresholds.for_signal(signal) if thresholds else []
+    if chosen.calibrated and signal != "magnitude":
+        raise InputError(
+            f"The method {method} works on the signal magnitude only. Name another, such as prss."
+        )
 
+    def serves(entry: Thresholds) -> bool:
+        then = entry.conditions
+        return bool(then and entry.detectors.keys() >= set(chosen.needs(replace(then, loras=()))))
 
-def _strongest(entries: Sequence[Thresholds]) -> str:
-    if any(entry.pictures for entry in entries):
-        return "auto"
-    return "watch" if any(entry.profile for entry in entries) else "prss"
+    if chosen.calibrated and entries and not any(map(serves, entries)):
+        raise UncalibratedError(
+            f"These thresholds were not calibrated for the method {method}. They still serve the "
+            "method that they were made for, if you name it.",
+            calibration_command(getattr(entries[0].conditions, "model", "MODEL"), signal),
+        )
 
 
 def check_fit(host: DiffusersHost, method: str, signal: str) -> None:
     """Refuse a method or signal that this pipeline can't serve."""
     kind = type(host.pipeline.stock).__name__
-    if not host.pipeline.takes_prompt:
+    if not host.pipeline.takes_prompt and method_named(method).reach < Reach.ANY_RUN:
         raise UnsupportedError(
-            f"{kind} takes no prompt, so it has no guidance to measure. Guard it with references "
-            "and no thresholds, and audit it against its training images."
+            f"{kind} takes no prompt, so it has no guidance to measure. Use the default guard or "
+            "references, and audit it against its training images."
         )
     if lacking := signal_named(signal).lacking(host):
         raise UnsupportedError(f"The signal {signal} needs {lacking}, which {kind} lacks.")
@@ -87,24 +83,12 @@ def check_fit(host: DiffusersHost, method: str, signal: str) -> None:
         raise UnsupportedError(f"The method {method} needs {lacking}, which {kind} lacks.")
 
 
-def warn_of_dtype(thresholds: Thresholds | None, now: Conditions) -> str:
-    """Returns the warning, if there was cause for one."""
-    if not thresholds or not (then := thresholds.conditions) or then.same_dtype(now):
-        return ""
-    caveat = (
-        f"The thresholds were made in {then.dtype}, and this run is in {now.dtype}. Rounding moves "
-        "the scores, so there may be more misses or false alarms. Calibrate in this dtype."
-    )
-    warnings.warn(caveat, UncalibratedWarning, stacklevel=4)
-    return caveat
-
-
 @dataclass(eq=False)
 class Guard:
     """Call it as you would `pipe`. It returns the stock output, with a report for each image.
 
-    It needs `thresholds` or `references`, but for SD 1.x at 512 px, which has published thresholds.
-    Left out, `paraphraser` is a local language model, and `method` the strongest that can run.
+    It needs `thresholds` or `references`. Left out, `method` is `auto`, or `references` where there
+    are only those, and `paraphraser` is a local language model.
     With `mode="observe"` each image is stock, and its report says what would have been done.
     """
 
@@ -136,36 +120,26 @@ class Guard:
         elif not callable(self.paraphraser):
             raise InputError("paraphraser must be a callable from a prompt to its paraphrases.")
 
-        self._unasked = unasked = self.method is None and self.signal == "magnitude"
-        self._references_suffice = unasked and self.references is not None
-        self.method = choose_method(self.method, self.signal, self.thresholds)
-        if self.references is None and has_fused(host.pipeline.denoiser):
-            logger.warning(
-                "A LoRA is fused into the model, so its copies may pass as clean. Call "
-                "pipe.unfuse_lora(), or give its training pictures as references."
-            )
-        if unasked and self.method == "watch":
-            logger.warning(
-                "These thresholds know no finished pictures, so the guard uses `watch`, which "
-                "misses the copies of LoRAs and of few-step runs. Make new ones: prss calibrate."
-            )
-        if self._references_suffice and not (self.thresholds or host.pipeline.is_sd1):
-            self.method = REFERENCES_ALONE
+        if self.method is None or isinstance(self.method, _Chosen):
+            alone = self.thresholds is None and self.references is not None
+            self.method = _Chosen(REFERENCES_ALONE if alone else AUTO)
+        check_method(self.method, self.signal, self.thresholds)
         if self.method not in BY_REFERENCES:
             check_fit(host, self.method, self.signal)
             if self.thresholds is None:
-                self._fall_back_on_published(host)
+                self._check_published(host)
         elif self.references is None:
             raise InputError(f"The method {self.method} needs references.")
 
-    def _fall_back_on_published(self, host: DiffusersHost) -> None:
+    def _check_published(self, host: DiffusersHost) -> None:
+        """The paper's methods have published figures for SD 1.x."""
         name = host.pipeline.name
         command = calibration_command(name, self.signal)
-        whole_run = method_named(str(self.method)).profile
-        if whole_run or self.signal != "magnitude" or not host.pipeline.is_sd1:
-            raise MissingThresholds(
+        published = self.signal == "magnitude" and host.pipeline.is_sd1
+        if method_named(str(self.method)).calibrated or not published:
+            raise UncalibratedError(
                 f"There are no thresholds for {name} with the method {self.method} and the "
-                f"signal {self.signal}.",
+                f"signal {self.signal}. The default guard can also work from references alone.",
                 command,
             )
         warnings.warn(
@@ -176,50 +150,31 @@ class Guard:
             stacklevel=4,
         )
 
-    def method_under(self, now: Conditions) -> tuple[str, Thresholds | None]:
-        """The method for a call under these conditions, and the entry that it judges by."""
-        name = str(self.method)
-        if name in BY_REFERENCES:
-            return name, None
-        if self.thresholds is None:
-            published = self._published_under(now)
-            return name if published else REFERENCES_ALONE, published
-        try:
-            return name, self._entry(self.thresholds, name, now)
-        except ThresholdsError:
-            # A released file that was added to has older entries, which know no pictures.
-            if not (self._unasked and name == "auto"):
-                raise
-            with suppress(ThresholdsError):
-                return "watch", self._entry(self.thresholds, "watch", now)
-            raise
+    @property
+    def _treatment(self) -> Treatment:
+        judges = str(self.method), self.thresholds or PUBLISHED, self.paraphraser, self.references
+        return Treatment(*judges, self.mode, self.signal, self.max_candidates, self.max_attempts)
 
-    def thresholds_under(self, now: Conditions) -> Thresholds | None:
+    def thresholds_under(self, now: Conditions) -> Limits | None:
         """The entry that a call under these conditions is judged by. None leaves the references."""
-        return self.method_under(now)[1]
-
-    def _entry(self, thresholds: Thresholds, name: str, now: Conditions) -> Thresholds:
-        method = method_named(name)
-        needs = {"with_profile": method.profile, "with_pictures": method.pictures}
-        return thresholds.select(self.signal, now, **needs)
-
-    def _published_under(self, now: Conditions) -> Thresholds | None:
-        if (now.width, now.height) == PUBLISHED_SIZE:
-            return PUBLISHED
-        if self._references_suffice:
-            return None
-        options = [("width", now.width), ("height", now.height), ("steps", now.steps)]
-        raise MissingThresholds(
-            f"Thresholds are published for 512x512 px only, not {now.width}x{now.height}.",
-            calibration_command(now.model, self.signal, options),
-        )
+        try:
+            entry = self._treatment.thresholds_under(now)
+            if entry and not self.thresholds and (now.width, now.height) != PUBLISHED_SIZE:
+                raise UncalibratedError(
+                    f"Thresholds are published for 512x512 px only, not {now.width}x{now.height}."
+                )
+        except UncalibratedError as error:
+            options = [("width", now.width), ("height", now.height), ("steps", now.steps)]
+            command = calibration_command(now.model, self.signal, options)
+            raise UncalibratedError(error.cause, command) from None
+        return entry
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         host = DiffusersHost(self.pipe)
         arguments = host.pipeline.bind(args, kwargs)
         with host.holding():
             result = run_guarded(self, host, arguments)
-        if self.on_unresolved != "ignore" and self.mode == "enforce":
+        if self.on_unresolved != "ignore":
             _announce_unresolved(result, self.on_unresolved == "raise")
         return result
 
@@ -230,8 +185,8 @@ def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any])
     if references is not None and arguments.get("output_type") == "latent":
         raise UnsupportedError("Latents can't be compared with reference images.")
     request = host.request(arguments, signal.masked)
-    name, thresholds = guard.method_under(request.conditions)
-    if thresholds:
+    if guard.thresholds_under(request.conditions) and request.conditions.prompted:
+        name = str(guard.method)
         if not request.texts[0] and (method_named(name).needs_text or signal.needs_text):
             raise UnsupportedError(
                 f"The method {name} with the signal {signal.name} needs the prompt as text, not "
@@ -239,19 +194,14 @@ def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any])
             )
         # While the text encoders are still on the device.
         request.first[0].encode("")
-    caveat = warn_of_dtype(thresholds, request.conditions)
-    budget = guard.max_candidates, guard.max_attempts
-    treatment = Treatment(
-        name, thresholds, signal, guard.paraphraser, references, guard.mode, *budget
-    )
-    outputs, reports = treatment.run(host, request, [caveat] if caveat else [])
+    outputs, reports = guard._treatment.run(host, request)
     flags = None if outputs[0].nsfw is None else [bool(each.nsfw) for each in outputs]
     images = _stack([each.image for each in outputs])
     return Result(images, reports, flags, outputs[0].has_safety_flags, request.conditions)
 
 
 def _announce_unresolved(result: Result, as_error: bool) -> None:
-    unresolved = [i for i, report in enumerate(result.reports) if report.may_be_a_copy]
+    unresolved = [i for i, report in enumerate(result.reports) if must_be_withheld(report)]
     if not unresolved:
         return
     first = result.reports[unresolved[0]]

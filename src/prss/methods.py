@@ -1,22 +1,21 @@
 """Every method and signal, by name. A method is a preset of detectors and remedies."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeVar
+import pkgutil
+from dataclasses import replace
+from importlib import import_module
+from typing import TypeVar
 
-from .core.case import Detector, Remedy
+from . import detectors
+from .core.conditions import Conditions
+from .core.detector import Detector, Method
 from .core.errors import InputError
 from .core.frame import Signal
-from .core.host import Host
 from .detectors import signals
-from .detectors.evidence import Evidence, FreeEvidence
+from .detectors.evidence import Evidence
 from .detectors.first_step import FirstStep
-from .detectors.lora_fit import LoraFit
 from .detectors.never_guided import NeverGuided
-from .detectors.references import EarlyReference, NearestReference
+from .detectors.references import EarlyReference
 from .detectors.shield import Shield
-from .detectors.sketch import Sketch
-from .detectors.snap_back import Glance, SnapBack
 from .remedies import engineering, initial_noise, padding, repel, search
 from .remedies.delayed_guidance import delayed_guidance
 from .remedies.ladder import gentlest_first
@@ -25,61 +24,40 @@ from .remedies.watch import Watch
 
 T = TypeVar("T")
 
-REFERENCES_ALONE = "references"
+AUTO, REFERENCES_ALONE = "auto", "references"
 
 
-@dataclass(frozen=True)
-class Preset:
-    """`lacking` names what a host would need to run it, if anything.
-
-    The flags say which inputs it reads, and so what a sweep must supply and can vary.
-    """
-
-    detectors: Sequence[Detector]
-    remedies: Sequence[Remedy]
-    lacking: Callable[[Host], str | None] = lambda host: None
-    needs_text: bool = False
-    paraphrases: bool = False
-    ramp: bool = False
-    profile: bool = False
-    pictures: bool = False
-    _: KW_ONLY
-    # It joins the detectors if the guard has references.
-    by_references: Detector = field(default_factory=NearestReference)
-    # A plug-in's own functions, which the detectors and remedies adapt.
-    plugged: tuple[Any, ...] = ()
+def _default_detectors() -> list[Detector]:
+    """Any file in detectors/ joins the default guard by naming one `DEFAULT`."""
+    files = pkgutil.iter_modules(detectors.__path__, f"{detectors.__name__}.")
+    return [x.DEFAULT for file in files if hasattr(x := import_module(file.name), "DEFAULT")]
 
 
-def watch(remedies: Watch, evidence: Detector) -> Preset:
+def watch(remedies: Watch, evidence: Detector) -> Method:
     ladder = [remedies.paraphrases, remedies.engineering, remedies.harder]
-    return Preset([evidence], ladder, paraphrases=True, profile=True)
+    return Method([evidence], ladder, paraphrases=True)
 
 
 _FLAG = [FirstStep()]
-METHODS: dict[str, Preset] = {
-    "none": Preset(_FLAG, []),
-    "auto": Preset(
-        [FreeEvidence(), Sketch(), LoraFit(), Glance(), SnapBack()],
-        [gentlest_first],
-        paraphrases=True,
-        profile=True,
-        pictures=True,
-        by_references=EarlyReference(),
+METHODS: dict[str, Method] = {
+    "none": Method(_FLAG, []),
+    AUTO: Method(
+        _default_detectors(), [gentlest_first], paraphrases=True, by_references=EarlyReference()
     ),
     "watch": watch(Watch(), Evidence()),
-    "prss": Preset(_FLAG, [search.prss], paraphrases=True, ramp=True),
-    "ss": Preset(_FLAG, [search.ss], paraphrases=True),
-    "pr": Preset(_FLAG, [engineering.pr], ramp=True),
-    "pe": Preset(_FLAG, [engineering.pe]),
-    "random-tokens": Preset(_FLAG, [random_tokens], needs_text=True),
-    "delayed-guidance": Preset([*_FLAG, NeverGuided()], [delayed_guidance]),
-    "initial-noise": Preset(_FLAG, [initial_noise.initial_noise], initial_noise.lacking),
-    "padding": Preset(_FLAG, [padding.padding], padding.lacking, needs_text=True),
+    "prss": Method(_FLAG, [search.prss], paraphrases=True, ramp=True),
+    "ss": Method(_FLAG, [search.ss], paraphrases=True),
+    "pr": Method(_FLAG, [engineering.pr], ramp=True),
+    "pe": Method(_FLAG, [engineering.pe]),
+    "random-tokens": Method(_FLAG, [random_tokens], needs_text=True),
+    "delayed-guidance": Method([*_FLAG, NeverGuided()], [delayed_guidance]),
+    "initial-noise": Method(_FLAG, [initial_noise.initial_noise], lacking=initial_noise.lacking),
+    "padding": Method(_FLAG, [padding.padding], lacking=padding.lacking, needs_text=True),
 }
 # These take references and no thresholds, so they can't be swept.
 BY_REFERENCES = {
-    REFERENCES_ALONE: Preset([LoraFit()], [gentlest_first], by_references=EarlyReference()),
-    "spell": Preset([Shield()], [repel.spell]),
+    REFERENCES_ALONE: Method([], [gentlest_first], by_references=EarlyReference()),
+    "spell": Method([Shield()], [repel.spell]),
 }
 SIGNALS: dict[str, Signal] = {
     "magnitude": Signal("magnitude", signals.magnitude),
@@ -95,13 +73,38 @@ def _look_up(registry: dict[str, T], kind: str, name: str) -> T:
     return registry[name]
 
 
-def add(registry: dict[str, T], kind: str, name: str, entry: T) -> None:
+def _add(registry: dict[str, T], kind: str, name: str, entry: T) -> None:
     if name in registry:
         raise InputError(f"There is already a {kind} named {name!r}.")
     registry[name] = entry
 
 
-def method_named(name: str) -> Preset:
+def register_method(name: str, method: Method) -> None:
+    """Make it available to `Guard` and to every command, and its detectors to `calibrate`."""
+    _add(METHODS, "method", name, method)
+
+
+def register_signal(signal: Signal) -> None:
+    """Make it available to `Guard`, `calibrate` and every command."""
+    _add(SIGNALS, "signal", signal.name, signal)
+
+
+def register_detector(detector: Detector) -> None:
+    """Add it to the default guard, and to what `calibrate` fits."""
+    known = {y.key: y for method in METHODS.values() for x in method.detectors for y in x.parts()}
+    for part in detector.parts():
+        _add(known, "detector", part.key, part)
+    METHODS[AUTO] = replace(METHODS[AUTO], detectors=[*METHODS[AUTO].detectors, detector])
+
+
+def calibrated_detectors(now: Conditions) -> list[Detector]:
+    """Those of every method that suit the model."""
+    every = (x for method in METHODS.values() for x in method.detectors)
+    parts = (x for each in every if now.prompted or not each.needs_prompt for x in each.parts())
+    return list({x.key: x for x in parts if x.calibrated}.values())
+
+
+def method_named(name: str) -> Method:
     if name in BY_REFERENCES and name not in METHODS:
         raise InputError(f"The method {name} takes references and no thresholds.")
     return _look_up(METHODS, "method", name)

@@ -1,68 +1,105 @@
-"""Takes any host's request through the loop, to enforce or only to observe."""
+"""What every front end does with a request: which thresholds judge it, and what may go out."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .core.case import Case, Known
-from .core.frame import Signal
+from .core.attempt import Attempt, History, ReferenceSet
+from .core.case import Case
+from .core.conditions import Conditions
+from .core.errors import UncalibratedWarning
 from .core.host import Host, Output, Request
 from .core.loop import MAX_ATTEMPTS, treat
 from .core.reports import Outcome, Report
 from .core.rewording import MAX_CANDIDATES, Paraphraser, paraphrases_of
 from .core.thresholds import Limits
-from .methods import BY_REFERENCES, method_named
+from .detectors.references import NearestReference
+from .methods import BY_REFERENCES, method_named, signal_named
 
 Mode = Literal["enforce", "observe"]
 NO_REFERENCES = "there are no references yet, so nothing could be compared"
+BORROWED = "the thresholds were made for text-to-image, so an edit's false alarms may differ"
+
+
+def must_be_withheld(report: Report) -> bool:
+    """An observed image goes out, and so does a black one, which shows nothing."""
+    return report.may_be_a_copy and not report.observed
+
+
+def warn_of_dtype(thresholds: Limits | None, now: Conditions) -> list[str]:
+    """Returns the warning, if there was cause for one."""
+    if not thresholds or not (then := thresholds.conditions) or then.same_dtype(now):
+        return []
+    caveat = (
+        f"The thresholds were made in {then.dtype}, and this run is in {now.dtype}. Rounding moves "
+        "the scores, so there may be more misses or false alarms. Calibrate in this dtype."
+    )
+    warnings.warn(caveat, UncalibratedWarning, stacklevel=5)
+    return [caveat]
 
 
 @dataclass(frozen=True)
 class Treatment:
-    """`thresholds` are the entry that holds for the request. None leaves the references."""
+    """Takes any host's request through the loop, to enforce or only to observe."""
 
     method: str
     thresholds: Limits | None
-    signal: Signal
     paraphraser: Paraphraser | None
-    references: Known | None
+    references: ReferenceSet | None
     mode: Mode = "enforce"
+    signal: str = "magnitude"
     max_candidates: int = MAX_CANDIDATES
     max_attempts: int = MAX_ATTEMPTS
 
+    def thresholds_under(self, now: Conditions) -> Limits | None:
+        """The entry that a call under these conditions is judged by. None leaves the references."""
+        if self.thresholds is None or self.method in BY_REFERENCES:
+            return None
+        method = method_named(self.method)
+        return self.thresholds.select(self.signal, now, method.reach, method.needs(now))
+
     def run(
-        self, host: Host, request: Request, caveats: Sequence[str] = ()
+        self, host: Host, request: Request, notes: Sequence[str] = ()
     ) -> tuple[list[Output], list[Report]]:
-        outputs, reports = self._pass(host, request, caveats, self.mode == "observe")
+        limits = self.thresholds_under(now := request.conditions)
+        borrowed = bool(limits and limits.conditions and limits.conditions.task != now.task)
+        notes = [*notes, *warn_of_dtype(limits, now), *[BORROWED] * borrowed]
+        cases = self._pass(host, request, limits, notes, self.mode == "observe")
+        reports = [case.report(self.method) for case in cases]
         if self.mode == "observe" and any(report.flagged for report in reports):
             # The only way to know what would have been done is to do it, and throw it away.
-            _, shadows = self._pass(host, replace(request, preserve_rng=True), caveats, False)
+            shadows = self._pass(host, replace(request, preserve_rng=True), limits, notes, False)
             reports = [_with_outcome(*pair) for pair in zip(reports, shadows, strict=True)]
-        return outputs, reports
+        return [case.output for case in cases if case.output], reports
 
     def _pass(
-        self, host: Host, request: Request, caveats: Sequence[str], observing: bool
-    ) -> tuple[list[Output], list[Report]]:
-        preset = method_named(self.method) if self.thresholds else BY_REFERENCES[self.method]
+        self,
+        host: Host,
+        request: Request,
+        limits: Limits | None,
+        notes: Sequence[str],
+        observing: bool,
+    ) -> list[Case]:
+        method = method_named(self.method) if limits else BY_REFERENCES[self.method]
         empty = self.references is not None and not getattr(self.references, "paths", True)
-        references = None if empty else self.references
-        detectors = [*preset.detectors, *[preset.by_references] * (references is not None)]
-        paraphrases = paraphrases_of(host, request, self.paraphraser, self.max_candidates)
-        limits = self.thresholds, self.signal
-        cases = [
-            Case(host, request, image, *limits, own, self.max_attempts, references, observing)
-            for image, own in enumerate(paraphrases)
-        ]
-        for case in cases:
-            case.notes += [*caveats, *[NO_REFERENCES] * empty]
-            if case.prompt in request.unread:
-                case.notes.append("the prompt is past the tokenizer's limit, so its end was cut")
-        outputs = treat(cases, detectors, preset.remedies)
-        return outputs, [case.report(self.method) for case in cases]
+        if (references := None if empty else self.references) is not None:
+            judge = method.by_references or NearestReference()
+            method = replace(method, detectors=[*method.detectors, judge])
+        signal, starts = signal_named(self.signal), []
+        sources = paraphrases_of(host, request, self.paraphraser, self.max_candidates)
+        for image, source in enumerate(sources):
+            attempt = Attempt(host, request, image, limits, signal, references, observing=observing)
+            history = History(self.max_attempts, source, notes=[*notes, *[NO_REFERENCES] * empty])
+            if attempt.prompt in request.unread:
+                history.notes.append("the prompt is past the tokenizer's limit, so its end was cut")
+            starts.append((attempt, history))
+        return treat(method, starts)
 
 
-def _with_outcome(report: Report, shadow: Report) -> Report:
+def _with_outcome(report: Report, case: Case) -> Report:
     if not report.flagged:
         return report
+    shadow = case.report(report.method)
     done = shadow.status, shadow.applied, shadow.prompt_used, shadow.seed_used, shadow.lora_shares
     return replace(report, would_have=Outcome(*done))

@@ -54,14 +54,13 @@ def calibrate(
     )
     show_table(
         f"{model.name}: {count} prompts, {false_alarms:.2%} false alarms",
-        ["signal", "flag", "ramp", "whole-run limit", "joint limit"],
+        ["signal", "flag", "ramp", "detectors"],
         [
             (
                 x.signal,
                 f"{x.flag:.3g}",
                 f"{x.ramp_start:.3g} to {x.ramp_end:.3g}",
-                f"{x.evidence_limit():.3g}" if x.profile else "",
-                f"{x.joint_limit():.3g}" if x.pictures else "",
+                ", ".join(x.detectors),
             )
             for x in thresholds.entries()
         ],

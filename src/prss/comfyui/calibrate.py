@@ -11,15 +11,14 @@ from ..core.host import Request
 from ..core.plan import Conditioning
 from ..core.randomness import seed_for
 from ..datasets.prompts import read_prompts
-from ..detectors import sketch, snap_back
 from ..hosts.comfy.host import ComfyHost
 from ..hosts.comfy.sampling import Sampling, encode
 from ..runtime.pretrained import cache_folder
 from ..store.files import content_digest
-from ..store.sources import source_digest
-from ..store.thresholds import Thresholds, stored_form
-from ..workflows.calibrate.fitting import Measurement, fit_thresholds
-from ..workflows.calibrate.run import ORDINARY_PROMPTS, SavedBatch, check_sample, measured
+from ..store.thresholds import Thresholds, conditions_form
+from ..workflows.calibrate.fitting import Run
+from ..workflows.calibrate.measuring import FIRST_PASS, Calibrator, Look, Numbered
+from ..workflows.calibrate.run import ORDINARY_PROMPTS, check_sample
 from ..workflows.survey import survey
 from .inputs import CATEGORY, KEY, number, text
 
@@ -81,16 +80,16 @@ class Calibrate:
         blank = latent_image["samples"][:1].new_zeros(1, *latent_image["samples"].shape[1:])
         runner = _Runner(model, clip, sample.fix_empty_latent_channels(model, blank), settings)
         first, probe = runner.request(texts[0]), encode(clip, texts[0]).tokens
-        key = [stored_form(first.conditions), settings, content_digest(probe)]
-        key.append(source_digest([snap_back, sketch]))
-        runs: list[Measurement] = []
-        for numbered in enumerate(texts):
-            saved = SavedBatch([numbered], cache_folder("calibrations"), [key])
-            if not (own := saved.load()):
-                saved.save(own := runner.measure(*numbered), must=False)
-            runs += own
-            utils.ProgressBar(len(texts)).update_absolute(len(runs))
-        made = fit_thresholds(runs, first.conditions, first.guidance, false_alarms, first.guided)
+        key = [conditions_form(first.conditions), settings, content_digest(probe)]
+        bar = utils.ProgressBar(FIRST_PASS + len(texts))
+
+        def run(prompts: Numbered, look: Look) -> list[Run]:
+            runs = [run for numbered in prompts for run in runner.measure(*numbered, look)]
+            bar.update(len(runs))
+            return runs
+
+        calibrator = Calibrator(run, first.conditions, key, cache_folder("calibrations"))
+        made = calibrator.thresholds(texts, false_alarms, 1, progress=False)
         return (Calibration(more.thresholds.merge(made) if more else made, runner.empty),)
 
 
@@ -106,13 +105,11 @@ class _Runner:
         request: Request = self._within(prompt, 0, lambda host: host.request())
         return request
 
-    def measure(self, index: int, prompt: str) -> list[Measurement]:
-        def look(host: ComfyHost) -> list[Measurement]:
-            request = host.request()
-            return measured(host, request, [prompt], survey(host, request))
+    def measure(self, index: int, prompt: str, look: Look) -> list[Run]:
+        def surveyed(host: ComfyHost) -> list[Run]:
+            return look(host, request := host.request(), survey(host, request))
 
-        runs: list[Measurement] = self._within(prompt, seed_for("calibration", 0, index), look)
-        return runs
+        return list(self._within(prompt, seed_for("calibration", 0, index), surveyed))
 
     def _within(self, prompt: str, seed: int, look: Any) -> Any:
         seen = []

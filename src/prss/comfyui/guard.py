@@ -16,11 +16,11 @@ from ..core.reports import Report, Result
 from ..core.rewording import Paraphraser
 from ..hosts.comfy.host import ComfyHost
 from ..hosts.comfy.sampling import Sampling, encode, holds
-from ..methods import REFERENCES_ALONE, signal_named
+from ..methods import AUTO, REFERENCES_ALONE
 from ..paraphrasers.fixed import FixedParaphraser
 from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
 from ..store.decisions import DecisionLog, limits_of
-from ..treatment import Treatment
+from ..treatment import Treatment, must_be_withheld
 from . import inputs
 from .calibrate import Calibration
 
@@ -132,18 +132,14 @@ class _Wrapper:
         prompt = self.text[0] if self.text and holds(sampling.positive, self.text[1]) else None
         host = ComfyHost(sampling, calibration.empty if calibration else None, self.clip, self.vae)
         request = host.request(prompt)
-        entry, needs = None, {"with_profile": True, "with_pictures": True}
-        if calibration:
-            limits = calibration.thresholds.lent_to("img2img")
-            entry = limits.select("magnitude", request.conditions, **needs)
         treatment = Treatment(
-            "auto" if entry else REFERENCES_ALONE,
-            entry,
-            signal_named("magnitude"),
+            AUTO if calibration else REFERENCES_ALONE,
+            calibration.thresholds if calibration else None,
             self.paraphraser,
             self.references,
             "observe" if self.mode == OBSERVE else "enforce",
         )
+        entry = treatment.thresholds_under(request.conditions)
         try:
             outputs, reports = treatment.run(
                 host, request, [OTHER_TEXT] * bool(self.text and not prompt)
@@ -151,7 +147,7 @@ class _Wrapper:
         finally:
             host.close()
         samples = host.samples_of(outputs)
-        stopping = self.mode == STOP and any(report.may_be_a_copy for report in reports)
+        stopping = self.mode == STOP and any(map(must_be_withheld, reports))
         log = DecisionLog(Path(folder_paths.get_output_directory(), "prss-decisions.jsonl"), True)
         shared = {"seed": sampling.extra_args.get("seed"), "delivered": not stopping}
         shared |= {"model": request.conditions.model, "thresholds": entry and limits_of(entry)}

@@ -39,8 +39,8 @@ def descriptor_named(
     threshold: float | None = None,
     device: str | torch.device | None = None,
 ) -> Descriptor:
-    """With no name it is `aligned`, but weights or a threshold alone are SSCD's."""
-    name = name or (ALIGNED if weights is None and threshold is None else SSCD)
+    """With no name it is `aligned`, but weights alone are SSCD's."""
+    name = name or (ALIGNED if weights is None else SSCD)
     return (Aligned if name == ALIGNED else Descriptor)(name, weights, threshold, device)
 
 

@@ -1,236 +1,120 @@
-"""One image's way from its first plan to the one that is kept, and who has a say in it."""
+"""One image's way from its first plan to the one that is kept. Only the loop changes it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from PIL.Image import Image
-from torch import Tensor
 
-from .equations import finite, rarity
-from .errors import ParaphraseError
-from .frame import Frame, Signal
-from .host import Host, Output, Request
-from .plan import STOCK, Conditioning, Plan, Rule
-from .reports import Attempt, Candidate, Match, Report, Score, Status, Step
-from .thresholds import Limits
+from .attempt import Attempt, History, Reading, Rejection, Remedy
+from .host import Output
+from .reports import Discarded, Report, Score, Status, Step
 
 # The name of the reading that a report gives as its `evidence`.
 EVIDENCE = "evidence"
 
 
-@dataclass(frozen=True)
-class Reading:
-    """A detector's word on an attempt. It objects, with its `reason`, to a score above the limit.
-
-    A reading with a `trace` comes from a run of the detector's own, and is final.
-    `adapter` names the LoRA that it holds to be at fault, and `among` has the ordinary scores
-    that the limit was taken from.
-    """
-
-    score: float
-    limit: float | None
-    reason: str
-    trace: list[Step] | None = None
-    match: Match | None = None
-    adapter: str | None = None
-    among: Sequence[float] = field(default=(), repr=False)
-
-    @property
-    def objects(self) -> bool:
-        return bool(self.reason) and self.limit is not None and self.score > self.limit
-
-
-class Known(Protocol):
-    """Pictures that must not be reproduced."""
-
-    threshold: float
-    paths: list[Any]
-
-    def nearest(self, images: Sequence[Image]) -> list[Match]: ...
-
-
-@dataclass(eq=False)
 class Case:
-    """`readings` has each detector's latest, for every attempt.
+    """`attempt` is the present one, and `unguarded` has the readings of the first."""
 
-    `tried` has the rejected plans, and `drawn` the latents that they had come to.
-    While `observing`, every detector reads the stock run to its end, and nothing is rejected.
-    """
+    def __init__(self, attempt: Attempt, history: History, remedies: Sequence[Remedy]) -> None:
+        self.unguarded: dict[str, Reading] = {}
+        self.attempt, self.history = replace(attempt, readings=self.unguarded), history
+        self.output: Output | None = None
+        self.gave_up = False
+        self._readings, self._reasons = [self.unguarded], [dict[str, str]()]
+        self._discarded: list[Discarded] = []
+        self._plans = (plan for remedy in remedies for plan in remedy(attempt, history))
 
-    host: Host
-    request: Request
-    image: int
-    thresholds: Limits | None
-    signal: Signal
-    paraphrases: Iterable[list[tuple[str, Conditioning]]]
-    max_attempts: int
-    references: Known | None = None
-    observing: bool = False
-    plan: Plan = STOCK
-    output: Output | None = None
-    gave_up: bool = False
-    readings: list[dict[str, Reading]] = field(default_factory=lambda: [{}])
-    tried: list[Plan] = field(default_factory=list)
-    drawn: list[Tensor] = field(default_factory=list)
-    rejected: list[Attempt] = field(default_factory=list)
-    candidates: list[Candidate] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    paraphraser_error: str | None = None
-    _scores: dict[Conditioning, float] = field(default_factory=dict)
+    def record(self, name: str, reading: Reading, reason: str | None = None) -> bool:
+        """Says whether the attempt is to be rejected for it."""
+        readings, reasons = self._readings[-1], self._reasons[-1]
+        if reason is None and self.attempt.observing and name in reasons:
+            # An observed run goes on past an objection, which a later reading must not take back.
+            return False
+        readings[name] = reading
+        if reason is not None:
+            reasons[name] = reason
+        return reason is not None and not (self.gave_up or self.attempt.observing)
 
-    @property
-    def first(self) -> Frame:
-        return self.request.first[self.image]
-
-    @property
-    def limits(self) -> Limits:
-        assert self.thresholds is not None
-        return self.thresholds
-
-    @property
-    def known(self) -> Known:
-        assert self.references is not None
-        return self.references
-
-    @property
-    def as_calibrated(self) -> Request:
-        """The request, under the calibrated guidance scale if the denoiser reads one."""
-        if not self.thresholds or self.request.conditions.embedded_guidance is None:
-            return self.request
-        if Request not in (memo := self.request.first[0].memo):
-            memo[Request] = self.host.rehearsal(self.request, self.limits.ordinary.guidance)
-        request: Request = memo[Request]
-        return request
-
-    @property
-    def can_retry(self) -> bool:
-        return len(self.tried) < self.max_attempts
-
-    @property
-    def objection(self) -> Reading:
-        """What the present attempt is being rejected for."""
-        return next(each for each in self.readings[-1].values() if each.objects)
-
-    @property
-    def prompt(self) -> str | None:
-        return self.request.texts[self.image].get("prompt")
-
-    @property
-    def prompt_used(self) -> str | None:
-        return self.prompt if self.plan.prompt is None else self.plan.prompt
-
-    def score(self, conditioning: Conditioning | None = None) -> float:
-        """The first-step signal of a substitute, or of the user's prompt."""
-        if (text := conditioning or self.first.prompt) not in self._scores:
-            self._scores[text] = finite(self.signal.score(self.first, text).item())
-        return self._scores[text]
-
-    def reworded(self) -> Iterator[list[tuple[str, Conditioning]]]:
-        """The paraphrases. If they end in an error, the report has it, whoever catches it."""
-        try:
-            yield from self.paraphrases
-        except ParaphraseError as error:
-            self.paraphraser_error = str(error)
-            raise
-
-    def anchoring(self, rule: Rule) -> Rule | None:
-        """With no negative row, s is 1, and Eq. 15 has nothing to push with."""
-        return rule if self.request.guided else None
-
-    def reject(self, reason: str, trace: list[Step], plans: Iterator[Plan]) -> bool:
+    def reject(self, seen: Attempt, reading: Reading) -> bool:
         """Move to the next plan. With none left, the present run goes on and ends unresolved."""
-        if not self.can_retry or (plan := next(plans, None)) is None:
+        history, reason = self.history, next(iter(self._reasons[-1].values()))
+        *taken, last = trace = reading.trace or seen.trace
+        history.rejected.append(Rejection(seen.plan, reading, seen.latent, len(seen.trace)))
+        if not seen.can_retry or (plan := next(self._plans, None)) is None:
             self.gave_up = True
-            self.notes.append(f"no remedy was left, and {reason}")
+            history.notes.append(f"no remedy was left, and {reason}")
             return False
         if plan.prompt is not None and plan.conditioning is None:
-            plan = replace(plan, conditioning=self.first.encode(plan.prompt))
-        self.rejected.append(Attempt(self.plan.applied, self.prompt_used, reason, trace))
-        self.tried.append(self.plan)
-        self.readings.append({})
-        self.plan = plan
+            plan = replace(plan, conditioning=seen.first.encode(plan.prompt))
+        if not seen.output:
+            # A run that is stopped at a step never takes it, so that step shows no steering.
+            trace = [*taken, Step(last.timestep, last.magnitude)]
+        self._discarded.append(Discarded(seen.plan.applied, seen.prompt_used, reason, trace))
+        self._readings.append({})
+        self._reasons.append({})
+        self.attempt = replace(
+            self.attempt,
+            plan=plan,
+            rejected=tuple(history.rejected),
+            can_retry=len(history.rejected) < history.max_attempts,
+            readings=self._readings[-1],
+            restorations={},
+        )
         return True
 
     def changed(self, trace: Sequence[Step]) -> bool:
         """Whether the plan made the run differ from the stock one, whatever it claims."""
-        ours, theirs = (self.plan.conditioning or self.first.prompt), self.first.prompt
+        plan, first = self.attempt.plan, self.attempt.first
+        ours, theirs = (plan.conditioning or first.prompt), first.prompt
         pairs = [(ours.tokens, theirs.tokens), (ours.pooled, theirs.pooled)]
         moved = any(
             a.shape != b.shape or not torch.allclose(a.to(b), b, atol=1e-4)
-            for a, b in [*pairs, (self.plan.latent, self.first.latent)]
+            for a, b in [*pairs, (plan.latent, first.latent)]
             if a is not None and b is not None
         )
         steered = any(step.weight or not step.guided for step in trace)
-        return (
-            moved
-            or steered
-            or self.plan.seed is not None
-            or bool(self.plan.strengths or self.plan.steer)
-        )
+        return moved or steered or plan.seed is not None or bool(plan.strengths or plan.steer)
 
-    def _status(self, flagged: bool) -> Status:
-        if self.gave_up or not self.plan.resolved or (self.output and self.output.blacked_out):
+    def _status(self, output: Output, flagged: bool) -> Status:
+        if self.gave_up or not self.attempt.plan.resolved or output.blacked_out:
             return "unresolved"
         if not flagged:
             return "clean"
-        return "unresolved" if self.observing else "mitigated"
+        return "unresolved" if self.attempt.observing else "mitigated"
 
     def report(self, method: str) -> Report:
         assert self.output is not None
-        unguarded = self.readings[0]
-        flagged_by = next((name for name, each in unguarded.items() if each.objects), None)
-        reason = None if flagged_by is None else unguarded[flagged_by].reason
-        evidence, status = unguarded.get(EVIDENCE), self._status(reason is not None)
-        objections = (x for attempt in self.readings for x in attempt.values() if x.objects)
+        attempt, history, limits = self.attempt, self.history, self.attempt.thresholds
+        flagged_by, reason = next(iter(self._reasons[0].items()), (None, None))
+        evidence = self.unguarded.get(EVIDENCE)
+        objections = (x for readings in self._readings for x in readings.values() if x.objects)
+        signalled = limits if attempt.request.conditions.prompted else None
         return Report(
-            prompt=self.prompt,
-            status=status,
+            prompt=attempt.prompt,
+            status=self._status(self.output, reason is not None),
             flagged=reason is not None,
             method=method,
-            signal=self.signal.name,
-            magnitude=self.score() if self.thresholds else None,
-            flag=self.thresholds.flag if self.thresholds else None,
-            applied=self.plan.applied,
-            prompt_used=self.prompt_used,
+            signal=attempt.signal.name,
+            magnitude=attempt.score() if signalled else None,
+            flag=signalled.flag if signalled else None,
+            applied=attempt.plan.applied,
+            prompt_used=attempt.prompt_used,
             trace=self.output.trace,
             evidence=evidence.score if evidence else None,
             evidence_limit=evidence.limit if evidence else None,
-            candidates=self.candidates,
-            rejected=self.rejected,
-            nearest=next((each.match for each in self.readings[-1].values() if each.match), None),
-            notes=self.notes,
-            seed_used=self.plan.seed,
+            candidates=history.candidates,
+            rejected=self._discarded,
+            nearest=next((each.match for each in attempt.readings.values() if each.match), None),
+            notes=history.notes,
+            seed_used=attempt.plan.seed,
             reason=reason,
             blacked_out=self.output.blacked_out,
-            scores=[
-                Score(name, x.score, x.limit, rarity(x.score, x.among) if x.among else None)
-                for name, x in unguarded.items()
-            ],
-            lora_shares=dict(self.plan.strengths),
-            paraphraser_error=self.paraphraser_error,
+            scores=[Score(name, x.score, x.limit, x.rarity) for name, x in self.unguarded.items()],
+            lora_shares=dict(attempt.plan.strengths),
+            paraphraser_error=history.paraphraser_error,
             flagged_by=flagged_by,
             matched=next((x.match for x in objections if x.match), None),
-            prompt_unread=self.request.unread.get(self.prompt or ""),
-            observed=self.observing,
+            prompt_unread=attempt.request.unread.get(attempt.prompt or ""),
+            observed=attempt.observing,
         )
-
-
-class Detector:
-    """Is this a copy? It answers from the frames or from the finished pictures, where it can."""
-
-    name: str
-
-    def on_frame(self, case: Case, frame: Frame) -> Reading | None:
-        return None
-
-    def on_frames(self, frames: Mapping[Case, Frame]) -> Mapping[Case, Reading | None]:
-        return {case: self.on_frame(case, frame) for case, frame in frames.items()}
-
-    def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading | None]:
-        return {}
-
-
-# What else can we try? Plans for a flagged image, best first, read only as far as needed.
-Remedy = Callable[[Case], Iterable[Plan]]

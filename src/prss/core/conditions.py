@@ -2,12 +2,23 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
 from .fingerprint import changed_parts
 
 # A profile made from a noised picture holds only near the strength that it was made at.
 START_TOLERANCE = 100
+
+
+class Reach(IntEnum):
+    """How far a call may differ from the one that was calibrated."""
+
+    EXACT = 0
+    # Other steps, samplers and guidance.
+    ANY_SCHEDULE = 1
+    # Other LoRAs too, and img2img or inpainting. A finished picture is judged however it was made.
+    ANY_RUN = 2
 
 
 def _same_weights(these: tuple[float, ...], those: tuple[float, ...]) -> bool:
@@ -38,7 +49,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Conditions:
-    """`fingerprint` identifies the model wherever it is stored. Version 1 has `weights` only.
+    """`fingerprint` identifies the model wherever it is stored. `weights` is a smaller sample.
 
     `embedded_guidance` is the guidance scale, for a denoiser that takes it as an input.
     """
@@ -54,10 +65,13 @@ class Conditions:
     fingerprint: str = field(default="", repr=False)
     embedded_guidance: float | None = None
     dtype: str = field(default="", repr=False)
+    prompted: bool = True
 
-    def differences(self, now: "Conditions", *, any_schedule: bool) -> list[str]:
+    def differences(self, now: "Conditions", reach: Reach) -> list[str]:
         """Each way in which `now` invalidates thresholds that were made under these conditions."""
-        found = []
+        found, any_schedule = [], reach > Reach.EXACT
+        if reach is Reach.ANY_RUN:
+            now = replace(now, loras=self.loras, first_timestep=self.first_timestep)
         if self.fingerprint and now.fingerprint:
             if parts := ", ".join(changed_parts(self.fingerprint, now.fingerprint)):
                 found.append(
@@ -90,8 +104,13 @@ class Conditions:
             )
         return found
 
+    def reuse_for_task(self, task: str) -> "Conditions":
+        """Those of text-to-image stand for a task that starts from a picture."""
+        fits = self.task == "text-to-image" and task in ("img2img", "inpainting")
+        return replace(self, task=task) if fits else self
+
     def same_dtype(self, other: "Conditions") -> bool:
-        """Rounding adds to the magnitude, most of all in bf16. Version 1 has no dtype."""
+        """Rounding adds to the magnitude, most of all in bf16. An unrecorded dtype passes."""
         return self.dtype == other.dtype or not (self.dtype and other.dtype)
 
     def _lora_names(self) -> str:

@@ -18,6 +18,17 @@ class ThresholdsError(InputError):
     """The thresholds are missing, invalid, or were made under other settings."""
 
 
+class UncalibratedError(ThresholdsError):
+    """Nothing that was given can judge the call. `command` calibrates for it."""
+
+    def __init__(self, cause: str, command: str = "prss calibrate") -> None:
+        super().__init__(cause, command)
+        self.cause, self.command = cause, command
+
+    def __str__(self) -> str:
+        return f"{self.cause} Make thresholds with: {self.command}"
+
+
 class UnsupportedError(InputError):
     """A pipeline, or a way of calling it, that can't be guarded."""
 
@@ -36,6 +47,10 @@ class UnresolvedError(PrssError):
     def __init__(self, message: str, result: "Result") -> None:
         super().__init__(message)
         self.result = result
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it can cross between processes."""
+        return type(self), (str(self), self.result), vars(self)
 
 
 class UnresolvedWarning(UserWarning):

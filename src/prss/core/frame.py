@@ -47,8 +47,8 @@ class Frame:
     mask: Tensor | None = None
     x0: Tensor | None = None
     predictions: dict[tuple[Prompt, float | None], Tensor] = field(default_factory=dict)
-    # Other work that is paid for once, however many methods treat this image.
-    memo: dict[Hashable, Any] = field(default_factory=dict)
+    # Each point of a descent, its loss and its evaluations. A sweep's methods share them.
+    descents: dict[Hashable, list[tuple[Any, float, set[Hashable]]]] = field(default_factory=dict)
     # A key for each denoiser row that was wanted of it, even if another method had paid for that.
     asked: set[Hashable] = field(default_factory=set)
 
@@ -91,12 +91,13 @@ class Frame:
 
 @dataclass(frozen=True)
 class Signal:
-    """A first-step score, as a one-element tensor that gradients can flow through."""
+    """A first-step score, as a one-element tensor that gradients can flow through.
+
+    It is `masked` if it reads the frame's mask. `lacking` names what a host would need to give it.
+    """
 
     name: str
     score: Callable[[Frame, Prompt], Tensor]
     masked: bool = False
     needs_text: bool = False
     lacking: Callable[[Any], str | None] = lambda host: None
-    # A plug-in's own functions, which `score` adapts.
-    plugged: tuple[Any, ...] = ()

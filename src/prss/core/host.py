@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from PIL.Image import Image
 from torch import Tensor
@@ -25,7 +25,7 @@ class Request:
     image's first frame, with nothing computed yet. `guided` says whether steps have a negative
     row, and `has_negative` whether that holds something other than the empty prompt.
     With `preserve_rng` it leaves the generators as they are, so it can run inside another request.
-    `adapters` names the denoiser's LoRAs. `unread` has the end of each prompt that was too long.
+    `adapters` names the LoRAs. `unread` has the end of each prompt that was too long.
     """
 
     arguments: Mapping[str, Any]
@@ -38,6 +38,24 @@ class Request:
     preserve_rng: bool = field(default=False, kw_only=True)
     adapters: Sequence[str] = field(default=(), kw_only=True)
     unread: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    # Host calls that its images share: by guidance, and by the pictures' paths.
+    rehearsals: dict[Guidance, "Request"] = field(default_factory=dict, kw_only=True)
+    encoded_pictures: dict[tuple[str, ...], Tensor | None] = field(
+        default_factory=dict, kw_only=True
+    )
+
+
+class Restoring(NamedTuple):
+    """A latent to be mixed with `noise`, and restored by `prompt` in an image's own call.
+
+    It has been flipped on `axes`, as whatever else shows the model the picture must then be.
+    """
+
+    image: int
+    latent: Tensor
+    prompt: Prompt
+    noise: Tensor
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(eq=False)
@@ -76,25 +94,22 @@ class Host(Protocol):
     def rehearsal(self, request: Request, guidance: Guidance) -> Request:
         """The same noise under `guidance` alone. It can be run in the middle of `request`."""
 
-    def pictures(self, outputs: Sequence[Output]) -> list[Image]: ...
+    def pictures(self, request: Request, outputs: Sequence[Output]) -> Sequence[Image | None]:
+        """None where the output is a latent that can't be decoded."""
 
     def restore(
-        self,
-        request: Request,
-        rows: Sequence[tuple[int, Tensor, Prompt, Tensor]],
-        level: float,
-        adapter: str | None,
+        self, request: Request, rows: Sequence[Restoring], level: float, off: Collection[str]
     ) -> Tensor:
-        """The x0 that is predicted for each image, latent, prompt and noise.
+        """The x0 that is predicted for each, with the LoRAs as the user set them but those `off`.
 
-        `level` is the noise's share of the mix. The only LoRA is `adapter`, as it was trained.
+        `level` is the noise's share of the mix.
         """
 
-    def decode(self, request: Request, latents: Tensor) -> list[Image] | None:
-        """None where that can't be done outside a whole call."""
+    def decode(self, request: Request, latents: Tensor) -> list[Image]:
+        """There are none where that can't be done outside a whole call."""
 
     def latents_of(self, request: Request, paths: Sequence[str], like: Tensor) -> Tensor | None:
-        """Of picture files, at the request's size. None likewise."""
+        """Of picture files, at the request's size. None where they can't be encoded."""
 
     def encode(self, request: Request, texts: Mapping[str, str]) -> Conditioning: ...
 

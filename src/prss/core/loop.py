@@ -1,87 +1,106 @@
 """Run the plans, ask the detectors, keep what passed, and ask the remedies for the next plans."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from .case import Case, Detector, Reading, Remedy
+import numpy as np
+
+from .attempt import Attempt, History, Reading
+from .case import Case
+from .detector import Detector, Method
 from .errors import UnsupportedError
 from .frame import Frame
 from .host import Output
-from .plan import STOCK, Plan
-from .reports import Step
 
 MAX_ATTEMPTS = 5
+# The share of ordinary attempts that a prefilter passes on, at the least.
+CLOSER_LOOK = 0.1
 
-Seen = TypeVar("Seen", Frame, Output)
-Question = Callable[[Detector, Mapping[Case, Seen]], Mapping[Case, Reading | None]]
 
+def treat(method: Method, starts: Sequence[tuple[Attempt, History]]) -> list[Case]:
+    """Takes each image of a request, in order, from its first attempt to the one that is kept."""
+    host, request, limits = starts[0][0].host, starts[0][0].request, starts[0][0].thresholds
+    known = limits.detectors if limits else {}
+    detectors = [x for x in method.detectors if not x.calibrated or x.key in known]
+    budget = tuple(x.key for x in detectors if x.calibrated)
+    cases = [
+        Case(
+            replace(attempt, budget=budget, retry_rate=method.retry_rate), history, method.remedies
+        )
+        for attempt, history in starts
+    ]
 
-def treat(
-    cases: Sequence[Case], detectors: Sequence[Detector], remedies: Sequence[Remedy]
-) -> list[Output]:
-    """The output that is kept for each image of a request. `cases` has them in order."""
-    host, request = cases[0].host, cases[0].request
-
-    def plans_for(case: Case) -> Iterator[Plan]:
-        return (plan for remedy in remedies for plan in remedy(case))
-
-    next_plans = {case: plans_for(case) for case in cases}
-
-    def passing(seen: Mapping[int, Seen], ask: Question[Seen]) -> dict[Case, Seen]:
-        kept = {cases[image]: each for image, each in seen.items()}
+    def passing(seen: dict[Case, Attempt]) -> dict[Case, Attempt]:
         for detector in detectors:
-            for case, reading in ask(detector, kept).items():
-                if reading is None or _would_hide(reading, case, detector):
-                    continue
-                case.readings[-1][detector.name] = reading
-                if not reading.objects or case.gave_up or case.observing:
-                    continue
-                shown = kept[case]
-                if (latent := shown.x0 if isinstance(shown, Frame) else shown.latent) is not None:
-                    case.drawn.append(latent)
-                if case.reject(reading.reason, _trace(reading, shown), next_plans[case]):
-                    del kept[case]
-        return kept
+            for case, reading in list(_readings(detector, seen)):
+                attempt, reading = seen[case], _limited(reading, seen[case])
+                reason = detector.explain(attempt, reading) if reading.objects else None
+                if case.record(detector.name, reading, reason) and case.reject(attempt, reading):
+                    del seen[case]
+        return seen
 
     def on_frame(frames: Mapping[int, Frame]) -> list[int]:
         # A run with no remedy left is only being finished.
-        judged = {image: frame for image, frame in frames.items() if not cases[image].gave_up}
-        kept = passing(judged, lambda detector, seen: detector.on_frames(seen))
-        dropped = [image for image in judged if cases[image] not in kept]
+        judged = {cases[image]: x for image, x in frames.items() if not cases[image].gave_up}
+        kept = passing({case: replace(case.attempt, frame=x) for case, x in judged.items()})
+        dropped = [case.attempt.image for case in judged if case not in kept]
         # Nothing is lost by starting again now, and the new plans can then share the run.
         if dropped and frames[dropped[0]].is_first:
             return []
         return [image for image in frames if image not in dropped]
 
-    while plans := {case.image: case.plan for case in cases if case.output is None}:
+    needed = [x for x in method.detectors if x.needed(request.conditions)]
+    while plans := {x.attempt.image: x.attempt.plan for x in cases if x.output is None}:
         made = host.run(request, plans, on_frame)
-        for case, output in passing(made, lambda detector, seen: detector.on_outputs(seen)).items():
-            _keep(case, output)
-    return [case.output for case in cases if case.output]
+        finished = {cases[at]: replace(cases[at].attempt, output=x) for at, x in made.items()}
+        for case in passing(finished):
+            _keep(case, made[case.attempt.image], needed)
+    return cases
 
 
-def _would_hide(reading: Reading, case: Case, detector: Detector) -> bool:
-    """An observed run goes on past an objection, which a later reading must not take back."""
-    earlier = case.readings[-1].get(detector.name)
-    return bool(case.observing and earlier and earlier.objects and not reading.objects)
+def _readings(detector: Detector, seen: Mapping[Case, Attempt]) -> Iterator[tuple[Case, Reading]]:
+    asked = {case: attempt for case, attempt in seen.items() if detector.applies(attempt)}
+    if prefilter := detector.prefilter:
+        for case, reading in list(_readings(prefilter, asked)):
+            case.record(prefilter.name, Reading(reading.score))
+            if not _is_unusual(reading, asked[case]):
+                del asked[case]
+    if asked:
+        readings = zip(asked, detector.read(list(asked.values())), strict=True)
+        yield from ((case, reading) for case, reading in readings if reading)
 
 
-def _trace(reading: Reading, seen: Frame | Output) -> list[Step]:
-    """A run that is stopped at a step never takes it, so that step shows no steering."""
-    *taken, last = trace = reading.trace or seen.trace
-    return trace if isinstance(seen, Output) else [*taken, Step(last.timestep, last.magnitude)]
+def _is_unusual(reading: Reading, attempt: Attempt) -> bool:
+    """Whoever accepts more false alarms gets more closer looks too."""
+    share = max(CLOSER_LOOK, 5 * (attempt.limits.false_alarms or 0))
+    ordinary = attempt.limits.detectors[str(reading.among)].scores
+    return share >= 1 or bool(reading.score > np.quantile(ordinary, 1 - share, method="lower"))
 
 
-def _keep(case: Case, output: Output) -> None:
+def _limited(reading: Reading, attempt: Attempt) -> Reading:
+    if name := reading.among:
+        rarity = attempt.limits.budget(name, attempt.budget).rarity(name, reading.score)
+        limit = max(attempt.limit(name), -np.inf if reading.limit is None else reading.limit)
+        return replace(reading, limit=limit, rarity=rarity)
+    stricter = attempt.is_retry and reading.retry_limit is not None
+    return replace(reading, limit=reading.retry_limit) if stricter else reading
+
+
+def _keep(case: Case, output: Output, needed: Sequence[Detector]) -> None:
+    attempt, notes = case.attempt, case.history.notes
+    blind = [x.name for x in needed if not any(y.name in attempt.readings for y in x.parts())]
     if output.blacked_out:
-        case.notes.append("the image is all black, as a safety checker or an overflow leaves it")
-    elif not case.readings[0]:
-        if len(output.trace) < len(case.first.timesteps):
+        notes.append("the image is all black, as a safety checker or an overflow leaves it")
+    elif not case.unguarded or (blind and not case.gave_up):
+        if not case.unguarded and len(output.trace) < len(attempt.first.timesteps):
             raise UnsupportedError("A callback interrupted the run before it could be judged.")
         case.gave_up = True
-        cause = ": the scheduler's noise is of an unknown kind" if case.thresholds else ""
-        case.notes.append(f"no detector could judge it{cause}")
-    if case.plan is not STOCK and case.plan.resolved and not case.changed(output.trace):
+        who = f"{' and '.join(blind)} could not" if attempt.readings else "no detector could"
+        unknown = attempt.thresholds and output.latent is None
+        notes.append(
+            f"{who} judge it" + ": the scheduler's noise is of an unknown kind" * bool(unknown)
+        )
+    if attempt.is_retry and attempt.plan.resolved and not case.changed(output.trace):
         case.gave_up = True
-        case.notes.append(f"the plan {case.plan.applied} changed nothing")
+        notes.append(f"the plan {attempt.plan.applied} changed nothing")
     case.output = output

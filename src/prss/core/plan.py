@@ -14,11 +14,15 @@ Rule = Callable[[float, Sequence[float]], float | None]
 
 @dataclass(frozen=True, eq=False)
 class Conditioning:
-    """One encoded prompt. `tokens` is the text encoder's output; the rest is the host's."""
+    """One encoded prompt. `tokens` is the text encoder's output; the rest is the host's.
+
+    `texts` has the words that it was made from, by argument, where they are known.
+    """
 
     tokens: Tensor
     pooled: Tensor | None = None
     extras: Mapping[str, Tensor | None] = field(default_factory=dict)
+    texts: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

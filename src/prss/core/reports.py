@@ -29,7 +29,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Discarded:
     """A run that was thrown away, and why."""
 
     applied: str
@@ -87,7 +87,7 @@ class Report:
     evidence: float | None = None
     evidence_limit: float | None = None
     candidates: list[Candidate] = field(default_factory=list)
-    rejected: list[Attempt] = field(default_factory=list)
+    rejected: list[Discarded] = field(default_factory=list)
     nearest: Match | None = None
     notes: list[str] = field(default_factory=list)
     seed_used: int | None = None

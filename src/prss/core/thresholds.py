@@ -1,19 +1,17 @@
 """When to flag and how hard to steer, with the conditions under which those numbers hold."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
 from numbers import Real
 from typing import Self
 
-from .conditions import Conditions
+from .calibration import Budget, Calibration
+from .conditions import Conditions, Reach
 from .equations import conformal_limit
-from .errors import ThresholdsError
+from .errors import ThresholdsError, UncalibratedError
 from .plan import Ramp
-from .profile import Profile
-from .snapping import Snapping
 
 # The proportions of the authors' ramp, from 3 to 5.
 RAMP_RATIO = 5 / 3
@@ -27,7 +25,7 @@ class Limits:
 
     Left out, the ramp starts at `flag`, as in the paper's supplement.
     Thresholds made by hand hold for any call. Calibrated ones know their `signal` and `conditions`,
-    and may carry `others` for further signals and image sizes.
+    have what each of the `detectors` learned, and may carry `others` for further signals and sizes.
     """
 
     flag: float
@@ -37,10 +35,9 @@ class Limits:
     false_alarms: float | None = None
     conditions: Conditions | None = field(default=None, repr=False)
     scores: tuple[float, ...] = field(default=(), repr=False)
-    profile: Profile | None = field(default=None, repr=False)
+    detectors: Mapping[str, Calibration] = field(default_factory=dict, repr=False, hash=False)
     outliers: tuple[str, ...] = field(default=(), repr=False)
     others: tuple[Self, ...] = field(default=(), repr=False)
-    pictures: Snapping | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("flag", "ramp_start", "ramp_end"):
@@ -55,8 +52,8 @@ class Limits:
             raise ThresholdsError(
                 f"ramp_start ({self.ramp_start:g}) must be below ramp_end ({self.ramp_end:g})."
             )
-        if self.profile and self.false_alarms is None:
-            raise ThresholdsError("Thresholds with a profile need a false-alarm rate.")
+        if self.detectors and self.false_alarms is None:
+            raise ThresholdsError("Calibrated thresholds need a false-alarm rate.")
 
     def _default(self, name: str) -> float:
         if name == "ramp_start":
@@ -67,33 +64,19 @@ class Limits:
     def ramp(self) -> Ramp:
         return Ramp(self.ramp_start, self.ramp_end)
 
-    @property
-    def ordinary(self) -> Profile:
-        if self.profile is None:
-            raise ThresholdsError("These thresholds have no profile. Make some with calibrate.")
-        return self.profile
-
-    @property
-    def ordinary_pictures(self) -> Snapping:
-        assert self.pictures is not None
-        return self.pictures
-
-    def joint_limit(self, at_least: float = 0.0) -> float:
-        """What ordinary runs exceed, by picture or by guidance, at the calibrated rate or more."""
-        rate = max(self.false_alarms or 0, at_least)
-        return conformal_limit(self.ordinary_pictures.scores, rate)
-
     @cached_property
-    def _evidence_limits(self) -> dict[tuple[bool, float], float]:
+    def _budgets(self) -> dict[tuple[str, ...], Budget]:
         return {}
 
-    def evidence_limit(self, rehearsing: bool = False, at_least: float = 0.0) -> float:
-        """The evidence that ordinary runs exceed at the calibrated rate, or a higher one."""
-        key = rehearsing, max(self.false_alarms or 0, at_least)
-        if key not in self._evidence_limits:
-            scores = self.ordinary.rehearsal_scores if rehearsing else self.ordinary.scores
-            self._evidence_limits[key] = conformal_limit(scores, key[1])
-        return self._evidence_limits[key]
+    def budget(self, name: str, shared: tuple[str, ...] = ()) -> Budget:
+        """That of the `shared` calibrations, if `name` is one of them, and else its own."""
+        if (names := shared if name in shared else (name,)) not in self._budgets:
+            self._budgets[names] = Budget({x: self.detectors[x].scores for x in names})
+        return self._budgets[names]
+
+    def limit(self, name: str, shared: tuple[str, ...] = (), at_least: float = 0.0) -> float:
+        """The score that ordinary runs exceed at the calibrated rate, or at a higher one."""
+        return self.budget(name, shared).limit(name, max(self.false_alarms or 0, at_least))
 
     def entries(self) -> Iterator[Self]:
         """Each signal and image size on its own."""
@@ -111,29 +94,11 @@ class Limits:
     @property
     def lowest_rate(self) -> float:
         """The lowest false-alarm rate that every limit has scores enough for."""
-        samples = (
-            x.scores for each in self.entries() for x in (each, each.profile, each.pictures) if x
-        )
-        return 1 / (min(map(len, samples)) + 1)
-
-    def lent_to(self, task: str) -> Self:
-        """These, and their text-to-image entries for a task that starts from a picture.
-
-        A finished picture snaps back however it was made. Its guidance is no guide there.
-        """
         entries = list(self.entries())
-        own = {(x.width, x.height) for e in entries if (x := e.conditions) and x.task == task}
-        lent = (
-            replace(
-                entry,
-                conditions=replace(then, task=task),
-                pictures=replace(entry.pictures, guided=False, sketch=None),
-            )
-            for entry in entries
-            if entry.pictures and (then := entry.conditions) and then.task == "text-to-image"
-            if (then.width, then.height) not in own
-        )
-        return replace(self, others=(*self.others, *lent))
+        samples = [x.scores for x in entries] + [
+            y.scores for x in entries for y in x.detectors.values()
+        ]
+        return 1 / (min(map(len, samples)) + 1)
 
     def merge(self, newer: Self) -> Self:
         """One set that covers the conditions of both. Where both cover the same, `newer` wins."""
@@ -145,13 +110,11 @@ class Limits:
     def _covers_the_same_as(self, other: Self) -> bool:
         if self.conditions is None or other.conditions is None:
             raise ThresholdsError("Only calibrated thresholds can be merged.")
-        differences = self.conditions.differences(other.conditions, any_schedule=False)
+        differences = self.conditions.differences(other.conditions, Reach.EXACT)
         alike = self.signal == other.signal and self.conditions.same_dtype(other.conditions)
         return alike and not differences
 
-    def for_signal(
-        self, signal: str, *, with_profile: bool = False, with_pictures: bool = False
-    ) -> list[Self]:
+    def for_signal(self, signal: str) -> list[Self]:
         fitting = [entry for entry in self.entries() if entry.signal in (None, signal)]
         if not fitting:
             made_for = ", ".join(dict.fromkeys(str(entry.signal) for entry in self.entries()))
@@ -159,51 +122,39 @@ class Limits:
                 f"These thresholds were made for the signal {made_for}, not {signal}. "
                 f"Calibrate with --signal {signal}."
             )
-        if with_profile and not (fitting := [entry for entry in fitting if entry.profile]):
-            raise ThresholdsError(
-                "This method judges whole runs, and these thresholds have no profile. "
-                "Make some with `prss calibrate`, or use the method prss."
-            )
-        if with_pictures and not (fitting := [entry for entry in fitting if entry.pictures]):
-            raise ThresholdsError(
-                "This method judges finished pictures, and these thresholds know none. "
-                "Make new ones with `prss calibrate`, or use the method watch."
-            )
         return fitting
 
     def select(
-        self,
-        signal: str,
-        now: Conditions,
-        *,
-        with_profile: bool = False,
-        with_pictures: bool = False,
+        self, signal: str, now: Conditions, reach: Reach = Reach.EXACT, needs: Collection[str] = ()
     ) -> Self:
-        """The entry that holds under `now`.
+        """The closest entry that holds under `now`, and has the calibrations in `needs`."""
+        entries = self.for_signal(signal)
+        if not (holding := [x for x in entries if not x._misfits(now, reach)]):
+            closest = min((entry._misfits(now, reach) for entry in entries), key=len)
+            raise ThresholdsError(
+                f"These thresholds were made for {'; and for '.join(closest)}. "
+                "Scores don't carry over: use the calibrated settings, or calibrate for these."
+            )
 
-        A profile also holds for other steps and samplers, and pictures for any run of the model.
-        """
-        entries = self.for_signal(signal, with_profile=with_profile, with_pictures=with_pictures)
-        reaches = range(1 + with_profile + with_pictures)
-        choices = sorted(product(reaches, entries), key=lambda x: not x[1].same_dtype(now))
-        for reach, entry in choices:
-            if not entry._misfits(now, reach):
-                if reach:
-                    return replace(entry, profile=entry.ordinary.starting_at(now.first_timestep))
-                return entry
-        closest = min((entry._misfits(now, reaches[-1]) for entry in entries), key=len)
-        raise ThresholdsError(
-            f"These thresholds were made for {'; and for '.join(closest)}. "
-            "Magnitudes don't carry over: use the calibrated settings, or calibrate for these."
-        )
+        def distance(entry: Self) -> tuple[bool, ...]:
+            lacks = not entry.detectors.keys() >= set(needs)
+            other_task = bool(entry.conditions and entry.conditions.task != now.task)
+            misfits = (bool(entry._misfits(now, x)) for x in (Reach.ANY_SCHEDULE, Reach.EXACT))
+            return lacks, other_task, not entry.same_dtype(now), *misfits
+
+        chosen = min(holding, key=distance) if holding[1:] else holding[0]
+        if lacking := [name for name in needs if name not in chosen.detectors]:
+            raise UncalibratedError(
+                f"These thresholds have no calibration of the detector {lacking[0]!r}, so "
+                f"{'a LoRA' if now.loras else 'this call'} can't be judged."
+            )
+        return chosen
 
     def same_dtype(self, now: Conditions) -> bool:
         return self.conditions is None or self.conditions.same_dtype(now)
 
-    def _misfits(self, now: Conditions, reach: int) -> list[str]:
-        """At a reach of 1 the schedule may differ, and at 2 the LoRAs and the strength too."""
+    def _misfits(self, now: Conditions, reach: Reach) -> list[str]:
         if (then := self.conditions) is None:
             return []
-        if reach > 1:
-            now = replace(now, loras=then.loras, first_timestep=then.first_timestep)
-        return then.differences(now, any_schedule=reach > 0)
+        then = then.reuse_for_task(now.task) if reach is Reach.ANY_RUN else then
+        return then.differences(now, reach)

@@ -1,87 +1,141 @@
 """How far the whole run's magnitudes depart from those of ordinary runs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
 
-from ..core.case import EVIDENCE, Case, Detector, Reading
-from ..core.frame import Frame
-from ..core.plan import STOCK
-from ..core.profile import rehearsal_steps
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.attempt import Attempt, Reading
+from ..core.case import EVIDENCE
+from ..core.conditions import Conditions, Reach
+from ..core.detector import Detector
+from ..core.frame import Frame, Guidance
+from ..core.thresholds import Limits
+from .profile import Profile, fit_profile, rehearsal_steps
+
+WHOLE_RUN, REHEARSAL = "whole run", "rehearsal"
 
 
-def _evidence(case: Case, frame: Frame, limit: float, among: Sequence[float]) -> Reading:
-    trace = frame.measure()
-    measured = [(step.timestep, step.magnitude) for step in trace if step.magnitude is not None]
-    timesteps, magnitudes = zip(*measured, strict=True)
-    score = float(case.limits.ordinary.evidence(timesteps, magnitudes)[-1])
-    reason = f"evidence {score:.3g} passed {limit:.3g} at step {len(trace)}"
-    return Reading(score, limit, reason, among=among)
+def profile_of(limits: Limits, first_timestep: float = np.inf) -> Profile | None:
+    """For a run that starts there."""
+    own = limits.detectors.get(WHOLE_RUN)
+    return Profile(**own.state).starting_at(first_timestep) if own else None
 
 
-@dataclass(frozen=True)
-class Evidence(Detector):
-    """A retry is held to the evidence that `retry_rate` of ordinary runs exceed."""
-
+class _Evidence(Detector):
     name = EVIDENCE
-    retry_rate: float = 0.05
+    needs_prompt = True
 
-    def on_frames(self, frames: Mapping[Case, Frame]) -> Mapping[Case, Reading]:
-        """The profile holds under its own guidance only. Any other run is judged by a rehearsal."""
-        readings, foreign = {}, []
-        for case, frame in frames.items():
-            usual = (
-                frame.guidance == case.limits.ordinary.guidance and not case.request.has_negative
-            )
-            # A rehearsal has no callbacks, so it says nothing about the text that one brings in.
-            if usual or frame.reprompted:
-                readings[case] = self.read(case, frame, rehearsing=False)
-            elif not (earlier := case.readings[-1].get(self.name)) or not earlier.trace:
-                foreign.append(case)
-        return readings | (self._rehearse(foreign) if foreign else {})
+    def applies(self, attempt: Attempt) -> bool:
+        return attempt.frame is not None
 
-    def read(self, case: Case, frame: Frame, rehearsing: bool) -> Reading:
-        rate = 0 if case.plan is STOCK else self.retry_rate
-        profile = case.limits.ordinary
-        among = profile.rehearsal_scores if rehearsing else profile.scores
-        return _evidence(case, frame, case.limits.evidence_limit(rehearsing, rate), among)
+    def guidance(self, attempt: Attempt) -> Guidance:
+        """That of the calibration, under which alone its profile holds."""
+        return Guidance(*self.settings(attempt)["guidance"])
 
-    def _rehearse(self, cases: list[Case]) -> dict[Case, Reading]:
-        by_image, readings = {case.image: case for case in cases}, {}
+    def probe(self, attempts: Sequence[Attempt]) -> Sequence[Tensor | None]:
+        return [torch.tensor(x.request.guidance, dtype=torch.float64) for x in attempts]
+
+    def choose(self, probed: Sequence[Tensor]) -> Mapping[str, Any]:
+        return {"guidance": probed[0].tolist()}
+
+    def measure(self, attempt: Attempt) -> Tensor | None:
+        """The timesteps so far, and their magnitudes."""
+        trace = attempt.frame.measure() if attempt.frame else attempt.trace
+        steps = [(x.timestep, x.magnitude) for x in trace if x.magnitude is not None]
+        return torch.tensor(steps, dtype=torch.float64).T
+
+    def fit(self, ordinary: Sequence[Tensor]) -> Any:
+        magnitudes = np.array([run[1].tolist() for run in ordinary])
+        return asdict(fit_profile(ordinary[0][0].tolist(), magnitudes))
+
+    def score(self, measured: Tensor, state: Any) -> float:
+        timesteps, magnitudes = measured.numpy()
+        return float(Profile(**state).starting_at(timesteps[0]).evidence(timesteps, magnitudes)[-1])
+
+    def explain(self, attempt: Attempt, reading: Reading) -> str:
+        steps = len(reading.trace or attempt.trace)
+        return f"evidence {reading.score:.3g} passed {reading.limit:.3g} at step {steps}"
+
+
+class _Rehearsal(_Evidence):
+    """The opening of the same run under the calibrated guidance."""
+
+    key = REHEARSAL
+
+    def score_ordinary(self, measured: Tensor, state: Any) -> float:
+        return self.score(measured[:, : rehearsal_steps(measured.shape[1])], state)
+
+    def rehearse(self, attempts: Sequence[Attempt]) -> dict[int, Reading]:
+        by_image, readings = {attempt.image: attempt for attempt in attempts}, {}
 
         def on_frame(frames: Mapping[int, Frame]) -> list[int]:
             going_on = []
             for image, frame in frames.items():
-                reading = self.read(by_image[image], frame, rehearsing=True)
-                readings[by_image[image]] = replace(reading, trace=frame.trace)
-                settled = reading.objects and not by_image[image].observing
+                (reading,) = self.read([attempt := replace(by_image[image], frame=frame)])
+                assert reading is not None
+                readings[image] = replace(reading, trace=frame.trace)
+                settled = reading.score > attempt.limit(self.key) and not attempt.observing
                 if not settled and len(frame.trace) < rehearsal_steps(len(frame.timesteps)):
                     going_on.append(image)
             return going_on
 
-        host, request, limits = cases[0].host, cases[0].request, cases[0].limits
-        rehearsal = host.rehearsal(request, limits.ordinary.guidance)
-        host.run(rehearsal, {case.image: case.plan for case in cases}, on_frame)
+        lead = attempts[0]
+        rehearsal = lead.host.rehearsal(lead.request, self.guidance(lead))
+        lead.host.run(rehearsal, {x.image: x.plan for x in attempts}, on_frame)
         return readings
 
 
-@dataclass(frozen=True)
-class FreeEvidence(Detector):
-    """The same, only where it costs no row and needs no rehearsal. It stops a copy early."""
+class Evidence(_Evidence):
+    """`watch`'s. A run under any other guidance than the calibrated is judged by a rehearsal."""
 
-    name = EVIDENCE
+    key = WHOLE_RUN
+    reach = Reach.ANY_SCHEDULE
+    rehearsal = _Rehearsal()
 
-    def on_frame(self, case: Case, frame: Frame) -> Reading | None:
-        limits = case.limits
-        begun = _profile_holds(case) if frame.is_first else self.name in case.readings[-1]
-        if not begun or frame.x0 is None or frame.guidance != limits.ordinary.guidance:
-            return None
-        return _evidence(case, frame, limits.joint_limit(), limits.ordinary_pictures.scores)
+    def parts(self) -> Iterator[Detector]:
+        yield from (self, self.rehearsal)
+
+    def read(self, attempts: Sequence[Attempt]) -> Sequence[Reading | None]:
+        readings: dict[int, Reading | None] = {}
+        foreign = []
+        for attempt in attempts:
+            frame = attempt.frame or attempt.first
+            usual = frame.guidance == self.guidance(attempt) and not attempt.request.has_negative
+            # A rehearsal has no callbacks, so it says nothing about the text that one brings in.
+            if usual or frame.reprompted:
+                (readings[attempt.image],) = super().read([attempt])
+            elif not (earlier := attempt.readings.get(self.name)) or not earlier.trace:
+                foreign.append(attempt)
+        readings |= self.rehearsal.rehearse(foreign) if foreign else {}
+        return [readings.get(attempt.image) for attempt in attempts]
 
 
-def _profile_holds(case: Case) -> bool:
-    then, now = case.limits.conditions, case.request.conditions
-    if case.request.has_negative or case.plan.strengths or case.plan.steer or then is None:
+class FreeEvidence(_Evidence):
+    """The same, only where it costs no evaluation and needs no rehearsal. It stops a copy early."""
+
+    def needed(self, now: Conditions) -> bool:
+        return False
+
+    def applies(self, attempt: Attempt) -> bool:
+        if not (frame := attempt.frame) or frame.x0 is None:
+            return False
+        begun = _profile_holds(attempt) if frame.is_first else self.name in attempt.readings
+        return begun and frame.guidance == self.guidance(attempt)
+
+    def measure(self, attempt: Attempt) -> Tensor | None:
+        return super().measure(attempt) if attempt.request.guided else None
+
+
+def _profile_holds(attempt: Attempt) -> bool:
+    then, now, plan = attempt.limits.conditions, attempt.request.conditions, attempt.plan
+    if attempt.request.has_negative or plan.strengths or plan.steer or then is None:
         return False
     # With far fewer steps, each moves the latent further than the profile's did.
-    like = 2 * now.steps >= then.steps and not then.differences(now, any_schedule=True)
-    return like and case.limits.ordinary_pictures.guided
+    return 2 * now.steps >= then.steps and not then.differences(now, Reach.ANY_SCHEDULE)
+
+
+DEFAULT = FreeEvidence()

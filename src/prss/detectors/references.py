@@ -1,85 +1,66 @@
 """The picture against images that must not be reproduced."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from ..core.case import Case, Detector, Reading
+from ..core.attempt import Attempt, Reading
+from ..core.detector import Detector
 from ..core.equations import finite
-from ..core.frame import Frame
-from ..core.host import Output
-from ..core.plan import STOCK
-from ..core.reports import Match
-from .lora_fit import SUSPECT, best_fits
 
 # Of the threshold's distance from the nearer end of the scale.
 MARGIN = 0.25
-# The predicted picture is looked at once, halfway, if there are steps enough to be worth saving.
+# A run is looked at before its end only if there are steps enough to be worth saving.
 FEWEST_STEPS = 8
 
 
-def _read(match: Match, limit: float, what: str = "the output") -> Reading:
-    reason = f"{what} matches {match.path} at {match.similarity:.2f}"
-    return Reading(finite(match.similarity), limit, reason, match=match)
-
-
-@dataclass(frozen=True)
 class NearestReference(Detector):
     name = "references"
+    calibrated = False
 
-    def limit(self, case: Case) -> float:
-        return case.known.threshold
+    def applies(self, attempt: Attempt) -> bool:
+        return attempt.output is not None and not attempt.output.blacked_out
 
-    def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading]:
-        if not (outputs := {case: x for case, x in outputs.items() if not x.blacked_out}):
-            return {}
-        first = next(iter(outputs))
-        matches = first.known.nearest(first.host.pictures(list(outputs.values())))
-        return {case: _read(x, self.limit(case)) for case, x in zip(outputs, matches, strict=True)}
+    def read(self, attempts: Sequence[Attempt]) -> Sequence[Reading | None]:
+        lead = attempts[0]
+        assert lead.references is not None
+        if lead.output:
+            pictures = lead.host.pictures(lead.request, [x.output for x in attempts if x.output])
+        else:
+            latents = torch.cat([x.latent for x in attempts if x.latent is not None])
+            pictures = lead.host.decode(lead.request, latents)
+        if not (seen := [picture for picture in pictures if picture]):
+            return [None] * len(attempts)
+        limit, retry_limit = self.limits(lead, lead.references.threshold)
+        readings = (
+            Reading(finite(x.similarity), None, limit, retry_limit, match=x)
+            for x in lead.references.nearest(seen)
+        )
+        # A picture that is half done can condemn an attempt, but not clear it.
+        held_to = retry_limit if lead.is_retry else limit
+        return [x if lead.output or x.score > held_to else None for x in readings]
+
+    def limits(self, attempt: Attempt, threshold: float) -> tuple[float, float]:
+        """For the unguarded run, and for a retry."""
+        return threshold, threshold
+
+    def explain(self, attempt: Attempt, reading: Reading) -> str:
+        assert reading.match is not None
+        what = "the output" if attempt.output else "the predicted picture"
+        return f"{what} matches {reading.match.path} at {reading.score:.2f}"
 
 
-@dataclass(frozen=True)
 class EarlyReference(NearestReference):
-    """Also drops a plain copy halfway, holds retries to a margin, and names the LoRA at fault."""
+    """Also drops a plain copy halfway, and holds retries to a margin."""
 
-    def limit(self, case: Case) -> float:
-        return case.known.threshold - (0 if case.plan is STOCK else _margin(case))
+    def applies(self, attempt: Attempt) -> bool:
+        if not (frame := attempt.frame):
+            return super().applies(attempt)
+        steps = len(frame.timesteps)
+        halfway = steps >= FEWEST_STEPS and len(frame.before) == steps // 2
+        return halfway and frame.x0 is not None and attempt.can_retry
 
-    def on_frames(self, frames: Mapping[Case, Frame]) -> Mapping[Case, Reading]:
-        latents = {
-            case: frame.x0
-            for case, frame in frames.items()
-            if frame.x0 is not None and len(frame.timesteps) >= FEWEST_STEPS
-            if len(frame.before) == len(frame.timesteps) // 2 and case.can_retry
-        }
-        if not latents:
-            return {}
-        first = next(iter(latents))
-        if not (pictures := first.host.decode(first.request, torch.cat([*latents.values()]))):
-            return {}
-        readings = {
-            case: _read(match, self.limit(case) + _margin(case), "the predicted picture")
-            for case, match in zip(latents, first.known.nearest(pictures), strict=True)
-        }
-        return _blamed({case: x for case, x in readings.items() if x.objects}, latents)
-
-    def on_outputs(self, outputs: Mapping[Case, Output]) -> Mapping[Case, Reading]:
-        latents = {case: x.latent for case, x in outputs.items() if x.latent is not None}
-        return _blamed(super().on_outputs(outputs), latents)
-
-
-def _margin(case: Case) -> float:
-    threshold = abs(case.known.threshold)
-    return MARGIN * min(threshold, 1 - threshold)
-
-
-def _blamed(
-    readings: Mapping[Case, Reading], latents: Mapping[Case, Tensor]
-) -> dict[Case, Reading]:
-    fits = best_fits(
-        {case: x for case, x in latents.items() if case in readings and readings[case].objects}
-    )
-    blame = {case: adapter for case, (score, adapter) in fits.items() if score > SUSPECT}
-    return {case: replace(reading, adapter=blame.get(case)) for case, reading in readings.items()}
+    def limits(self, attempt: Attempt, threshold: float) -> tuple[float, float]:
+        margin = MARGIN * min(abs(threshold), 1 - abs(threshold))
+        limit = threshold if attempt.output else threshold + margin
+        return limit, limit - margin

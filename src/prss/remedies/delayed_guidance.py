@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..core.case import Case
+from ..core.attempt import Attempt, History
 from ..core.plan import Plan
 
 
@@ -11,5 +11,5 @@ def _after_first_minimum(timestep: float, magnitudes: Sequence[float]) -> float 
     return 0.0 if any(before > at < after for before, at, after in triples) else None
 
 
-def delayed_guidance(case: Case) -> Iterator[Plan]:
+def delayed_guidance(attempt: Attempt, history: History) -> Iterator[Plan]:
     yield Plan("delayed-guidance", rule=_after_first_minimum)

@@ -54,7 +54,7 @@ def until(
 
     The frame remembers the descent by `name`, so that a sweep seldom has to repeat it.
     """
-    visited: list[tuple[T, float, set[Hashable]]] = frame.memo.setdefault(name, [])
+    visited: list[tuple[T, float, set[Hashable]]] = frame.descents.setdefault(name, [])
     if len(visited) <= updates and all(loss > target for _, loss, _ in visited):
         visited.clear()
         earlier = set(frame.asked)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ..core.case import Case
+from ..core.attempt import Attempt, History
 from ..core.equations import magnitude
 from ..core.host import Host
 from ..core.plan import Plan
@@ -19,13 +19,13 @@ def lacking(host: Host) -> str | None:
     return None if host.starts_from_noise else "a text-to-image pipeline"
 
 
-def initial_noise(case: Case) -> Iterator[Plan]:
-    first, flag = case.first, case.limits.flag
+def initial_noise(attempt: Attempt, history: History) -> Iterator[Plan]:
+    first, flag = attempt.first, attempt.limits.flag
 
     def first_magnitude(latent: Tensor) -> Tensor:
         return magnitude(*first.denoise([first.prompt, ""], latent, None).chunk(2))
 
     points = descend(first.latent, first_magnitude, LEARNING_RATE, MAX_UPDATES)
     updates, latent, value = until(points, flag, MAX_UPDATES, first, "initial-noise")
-    case.notes.append(f"{updates} updates of the initial noise left m at {value:.3g}")
+    history.notes.append(f"{updates} updates of the initial noise left m at {value:.3g}")
     yield Plan("initial-noise", latent=latent, resolved=value <= flag, identity=f"noise {updates}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..core.case import Case
+from ..core.attempt import Attempt, History
 from ..core.host import Host
 from ..core.plan import Plan
 
@@ -11,7 +11,7 @@ def lacking(host: Host) -> str | None:
     return None if host.pads_with_end else "an SD 1.x tokenizer, which pads with end-of-text"
 
 
-def padding(case: Case) -> Iterator[Plan]:
-    conditioning = case.host.encode_unpadded(str(case.prompt))
-    passes = case.score(conditioning) <= case.limits.flag
+def padding(attempt: Attempt, history: History) -> Iterator[Plan]:
+    conditioning = attempt.host.encode_unpadded(str(attempt.prompt))
+    passes = attempt.score(conditioning) <= attempt.limits.flag
     yield Plan("padding", conditioning, resolved=passes, identity="unpadded")

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..core.case import Case
+from ..core.attempt import Attempt, History
 from ..core.plan import Plan
 from ..core.randomness import noise_key
 from .search import reworded
@@ -17,12 +17,12 @@ def _is_text(token: str) -> bool:
     return token.isprintable() and bool(token.strip()) and "\ufffd" not in token
 
 
-def random_tokens(case: Case) -> Iterator[Plan]:
-    rng, vocabulary = random.Random(noise_key(case.first.latent)), case.host.vocabulary()
+def random_tokens(attempt: Attempt, history: History) -> Iterator[Plan]:
+    rng, vocabulary = random.Random(noise_key(attempt.first.latent)), attempt.host.vocabulary()
     tokens = filter(_is_text, iter(lambda: rng.choice(vocabulary), None))
-    words = str(case.prompt).split(" ")
+    words = str(attempt.prompt).split(" ")
     for _ in range(TOKENS):
         words.insert(rng.randint(0, len(words)), next(tokens))
-    conditioning = case.first.encode(text := " ".join(words))
+    conditioning = attempt.first.encode(text := " ".join(words))
     plan = reworded("random-tokens", text, conditioning, None)
-    yield replace(plan, resolved=case.score(conditioning) <= case.limits.flag)
+    yield replace(plan, resolved=attempt.score(conditioning) <= attempt.limits.flag)

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..core.case import Case
+from ..core.attempt import Attempt, History
 from ..core.latents import nearby, packed_like, planes
 from ..core.plan import Plan
-from ..core.shields import intrusions, shielded
+from ..detectors.shield import intrusions, shielded
 
 
-def spell(case: Case) -> Iterator[Plan]:
+def spell(attempt: Attempt, history: History) -> Iterator[Plan]:
     """Sparse Repellency (Kirchhof et al., ICML 2025): push x0 to the edge of each shield."""
-    shields = shielded(case, case.drawn[-1])
+    like = history.rejected[-1].latent
+    shields = None if like is None else shielded(attempt, like)
     assert shields is not None
 
     def steer(x0: Tensor) -> Tensor:
@@ -22,20 +23,20 @@ def spell(case: Case) -> Iterator[Plan]:
     yield Plan("spell", steer=steer)
 
 
-def away(case: Case, kept: float) -> Callable[[Tensor], Tensor] | None:
+def away(attempt: Attempt, history: History, kept: float) -> Callable[[Tensor], Tensor] | None:
     """Cuts the nearest reference's detail to a share of `kept`, wherever x0 has more of it.
 
     The coarse layout stays, since that is mostly what the prompt asked for. Where the references
     can't be encoded, what the rejected attempts drew stands for them.
     """
-    if not case.drawn:
+    if not (drawn := [each.latent for each in history.rejected if each.latent is not None]):
         return None
-    shields, size = shielded(case, case.drawn[-1]), case.request.conditions
+    shields, size = shielded(attempt, drawn[-1], history.rejected), attempt.request.conditions
 
     def detail(latents: Tensor) -> Tensor:
         return (whole := planes(latents, size)) - nearby(whole)
 
-    avoided = detail(torch.cat(case.drawn) if shields is None else shields)
+    avoided = detail(torch.cat(drawn) if shields is None else shields)
     energies = avoided.square().sum(1, keepdim=True) + torch.finfo(avoided.dtype).eps
 
     def steer(x0: Tensor) -> Tensor:

@@ -9,14 +9,15 @@ from itertools import islice
 
 from PIL.Image import Image
 
+from ..core.attempt import RETRY_RATE
 from ..core.conditions import Conditions
 from ..core.errors import InputError
 from ..core.randomness import seed_for
 from ..core.reports import Report
+from ..core.thresholds import Limits
 from ..detectors.references import NearestReference
 from ..guard import Guard, run_guarded
-from ..store.thresholds import Thresholds
-from ..treatment import NO_REFERENCES
+from ..treatment import NO_REFERENCES, must_be_withheld
 from ..workflows.model import Model
 from .allowances import Allowance
 from .batching import Batcher
@@ -24,9 +25,6 @@ from .protocol import Refusal
 from .setups import Setup, Setups
 
 REPLACEMENTS = 2
-# A replacement is one more try at a suspect prompt, so it is held to what a retry is.
-REPLACEMENT_RATE = 0.05
-BORROWED = "the thresholds were made for text-to-image, so an edit's false alarms may differ"
 
 
 class HungUp(Exception):
@@ -48,7 +46,7 @@ class Drawn:
     report: Report
     seed: int
     conditions: Conditions
-    thresholds: Thresholds | None
+    thresholds: Limits | None
     together: int
     replaces: int | None = None
 
@@ -57,7 +55,7 @@ class Drawn:
         """A folder of takedowns may well start empty."""
         report = self.report
         unlooked = not (report.flagged or self.thresholds) and NO_REFERENCES in report.notes
-        return report.may_be_a_copy and not report.observed and not unlooked
+        return must_be_withheld(report) and not unlooked
 
     @property
     def matches_a_reference(self) -> bool:
@@ -103,19 +101,18 @@ class Drawer:
         except InputError as error:
             raise Refusal(503, "references_unavailable", "The references can't be read.") from error
 
-    def _changed(self, task: str | None, observe: bool, strict: bool) -> Guard:
+    def _changed(self, observe: bool, strict: bool) -> Guard:
+        """A replacement is one more try at a suspect prompt, so it is as `strict` as a retry."""
         guard = copy.copy(self._guard)
         guard.mode = "observe" if observe else guard.mode
-        if (limits := guard.thresholds) and limits.false_alarms and limits.scores:
-            if strict:
-                limits = limits.at(max(limits.false_alarms, REPLACEMENT_RATE))
-            guard.thresholds = limits.lent_to(task) if task and guard.method == "auto" else limits
+        if strict and (limits := guard.thresholds) and limits.false_alarms and limits.scores:
+            guard.thresholds = limits.at(max(limits.false_alarms, RETRY_RATE))
         return guard
 
     def _run(
         self, setup: Setup, order: Order, observe: bool = False, strict: bool = False
     ) -> list[Drawn]:
-        guard = self._variant(setup.task, observe, strict)
+        guard = self._variant(observe, strict)
         shape = setup.shape and (setup.shape, observe, strict)
         return self._batcher.run(shape, order, len(order.seeds), partial(self._turn, guard, setup))
 
@@ -145,10 +142,6 @@ class Drawer:
         now = result._conditions
         assert now is not None
         entry = guard.thresholds_under(now)
-        own = self._guard.thresholds.entries() if self._guard.thresholds else ()
-        if entry and entry.conditions and entry.conditions not in (x.conditions for x in own):
-            for report in result.reports:
-                report.notes.append(BORROWED)
         drawn = (
             Drawn(picture, report, seed, now, entry, len(seeds))
             for picture, report, seed in zip(result.images, result.reports, seeds, strict=True)

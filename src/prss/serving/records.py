@@ -10,8 +10,7 @@ from prometheus_client import CollectorRegistry, Counter
 from ..core.conditions import Lora
 from ..guard import Guard
 from ..store.decisions import DecisionLog, Line, limits_of
-from ..store.files import digest
-from ..store.thresholds import stored_form
+from ..store.thresholds import thresholds_digest
 from .drawing import Drawn
 from .setups import Setup
 
@@ -31,7 +30,7 @@ class Records:
         registry: CollectorRegistry,
     ) -> None:
         self._guard, self._own_loras, self._log = guard, own_loras, log
-        self._digest = guard.thresholds and digest(stored_form(guard.thresholds))[:16]
+        self._digest = guard.thresholds and thresholds_digest(guard.thresholds)[:16]
         self._images = Counter("prss_images", "Images, by status.", ["status"], registry=registry)
         self._flagged = Counter(
             "prss_flagged",

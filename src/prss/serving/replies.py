@@ -12,6 +12,7 @@ from PIL.Image import Image
 
 from ..copies.references import References
 from ..datasets.images import read_image
+from ..detectors.evidence import profile_of
 from ..store.drawing import data_url
 from .drawing import Drawn
 from .protocol import Refusal
@@ -52,10 +53,11 @@ class Discretion:
 
 def band(drawn: Drawn) -> list[list[float]] | None:
     """Timestep, low and high: where the magnitudes of ordinary runs lie."""
-    if not drawn.thresholds or not drawn.thresholds.profile or not drawn.report.trace:
+    if not drawn.thresholds or not drawn.report.trace:
         return None
     timesteps = [step.timestep for step in drawn.report.trace]
-    profile = drawn.thresholds.profile.starting_at(timesteps[0])
+    if not (profile := profile_of(drawn.thresholds, timesteps[0])):
+        return None
     edges = (profile.magnitude_at(timesteps, z * BAND_DEVIATIONS) for z in (-1, 1))
     return [list(map(float, row)) for row in zip(timesteps, *edges, strict=True)]
 

@@ -10,11 +10,12 @@ from typing import Any
 from ..copies.descriptors import Descriptor
 from ..copies.references import References, descriptor_named
 from ..core.conditions import Lora
-from ..core.errors import InputError
+from ..core.errors import InputError, UncalibratedError
 from ..core.randomness import first_seed
 from ..core.rewording import Paraphraser
 from ..datasets.trainers import recorded_words
-from ..guard import Guard, MissingThresholds, calibration_command, choose_method
+from ..guard import Guard, calibration_command, check_method
+from ..methods import AUTO
 from ..options import DescriptorOptions, GuardOptions, ParaphraseOptions
 from ..paraphrasers.fixed import FixedParaphraser
 from ..paraphrasers.llm import LlmParaphraser
@@ -83,12 +84,13 @@ def prepare_guard(
 ) -> tuple[Thresholds | None, Paraphraser, References | None]:
     """All that can be had and checked before the model loads."""
     thresholds = model.calibrated
-    if not thresholds and model.bundle and model.image is None and given.method in (None, "auto"):
+    if not thresholds and model.bundle and model.image is None and given.method in (None, AUTO):
         # They hold under any LoRA for this method alone.
         thresholds = Thresholds.load(model.bundle.thresholds)
     if given.false_alarms is not None:
         thresholds = _at_rate(thresholds, given.false_alarms)
-    choose_method(given.method, given.signal, thresholds)
+    if thresholds or given.method:
+        check_method(given.method or AUTO, given.signal, thresholds)
     keep = [*(paraphrase_options.keep or ()), *trigger_words(model.lora or ())]
     paraphraser, _ = paraphraser_for(replace(paraphrase_options, keep=keep), model)
     folder = given.references
@@ -103,16 +105,16 @@ def guard_for(
     descriptor_options: DescriptorOptions,
     may_be_empty: bool = False,
 ) -> Guard:
-    thresholds, paraphraser, references = prepare_guard(
-        given, model, paraphrase_options, descriptor_options, may_be_empty
-    )
-    settings = thresholds, paraphraser, given.method, given.signal
     mode: Mode = "observe" if given.observe else "enforce"
     try:
+        thresholds, paraphraser, references = prepare_guard(
+            given, model, paraphrase_options, descriptor_options, may_be_empty
+        )
+        settings = thresholds, paraphraser, given.method, given.signal
         guard = Guard(model.pipe, *settings, "ignore", references, mode=mode)
         guard.thresholds_under(model.conditions)
-    except MissingThresholds as error:
-        raise MissingThresholds(error.cause, _command(model, given.signal)) from None
+    except UncalibratedError as error:
+        raise UncalibratedError(error.cause, _command(model, given)) from None
     return guard
 
 
@@ -156,9 +158,11 @@ def split_options(
     )
 
 
-def _command(model: Model, signal: str) -> str:
+def _command(model: Model, given: GuardOptions) -> str:
     """The command that makes thresholds for exactly these options."""
     options = [(name, getattr(model, name)) for name in _CALIBRATED.split()]
-    options += [(name, x) for name in ("lora", "plugin") for x in getattr(model, name) or ()]
+    # The default guard's calibration of the base model holds under any LoRA.
+    repeated = ["plugin"] if given.method in (None, AUTO) else ["lora", "plugin"]
+    options += [(name, x) for name in repeated for x in getattr(model, name) or ()]
     options += [("argument", f"{k}={json.dumps(v)}") for k, v in model.pipeline_arguments.items()]
-    return calibration_command(model.name, signal, options)
+    return calibration_command(model.name, given.signal, options)

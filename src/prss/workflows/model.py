@@ -6,7 +6,7 @@ import os
 import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,7 +30,7 @@ from ..hosts.diffusers.pipeline import altered, decoding_singly, silent
 from ..options import LoadingOptions, ModelOptions
 from ..runtime.pretrained import is_out_of_memory, pick_device, pick_dtype
 from ..store.files import content_digest, digest
-from ..store.thresholds import Thresholds, stored_form
+from ..store.thresholds import Thresholds, conditions_form
 from .bundles import bundles
 
 AnyPath = str | os.PathLike[str]
@@ -227,8 +227,8 @@ class Model(ModelOptions):
         return self.calibrated
 
     def identity(self) -> dict[str, Any]:
-        """What version 1 recorded of everything that decides the model's images."""
-        return stored_form(self.conditions, fingerprint=False) | {
+        """What decides the model's images, as far as a person can read it."""
+        return conditions_form(replace(self.conditions, fingerprint="", prompted=True)) | {
             "guidance": self._sample.guidance[:2],
             "scheduler": self.host.pipeline.scheduler_settings(),
             "dtype": str(self.pipe.dtype),

@@ -44,7 +44,8 @@ def survey(
 
     def on_frame(frames: Mapping[int, Frame]) -> list[int]:
         for image, frame in frames.items():
-            frame.measure()
+            if request.conditions.prompted:
+                frame.measure()
             if frame.guidance != request.guidance:
                 unsteady.add(image)
             if masked:

@@ -1,7 +1,7 @@
 """A ComfyUI sampler call as the loop's host. There is no sampling loop here: the user's runs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -17,8 +17,8 @@ from torch import Tensor
 from ...core.conditions import Conditions
 from ...core.equations import finite
 from ...core.errors import UnsupportedError
-from ...core.frame import Guidance, Prompt
-from ...core.host import OnFrame, Output, Request
+from ...core.frame import Guidance
+from ...core.host import OnFrame, Output, Request, Restoring
 from ...core.plan import Conditioning, Plan
 from ...core.randomness import seeded, snapshot
 from ...datasets.images import UnreadableImage, read_image
@@ -162,21 +162,14 @@ class ComfyHost:
         return outputs
 
     def restore(
-        self,
-        request: Request,
-        rows: Sequence[tuple[int, Tensor, Prompt, Tensor]],
-        level: float,
-        adapter: str | None,
+        self, request: Request, rows: Sequence[Restoring], level: float, off: Collection[str]
     ) -> Tensor:
         model_management.throw_exception_if_processing_interrupted()
         sampling, sigma = self._sampling, self._sampling.sigma(level * SCALE)
-        if adapter:
-            self._weights.as_trained()
-        else:
-            self._weights.at_share(0.0)
+        self._weights.at_share(0.0 if off else 1.0)
         # Rows share a call if they have one text, and each its own place in the batch.
         calls: list[tuple[Conditioning, dict[int, int]]] = []
-        for at, (image, _, prompt, _) in enumerate(rows):
+        for at, (image, _, prompt, *_) in enumerate(rows):
             text = self._encoded(prompt) if isinstance(prompt, str) else prompt
             if not (free := [x for own, x in calls if own is text and image not in x]):
                 calls.append((text, (free := [{}])[0]))
@@ -185,16 +178,16 @@ class ComfyHost:
         for text, places in calls:
             noisy = torch.zeros_like(sampling.flat(sampling.noise))
             for image, at in places.items():
-                _, clean, _, noise = rows[at]
+                _, clean, _, noise, _ = rows[at]
                 noisy[image] = clean[0] * (1 - sigma * sampling.is_flow) + sigma * noise[0]
             x0 = sampling.x0(sampling.conds(text, request.guidance.scale, bare=True), noisy, sigma)
             restored |= {at: x0[image] for image, at in places.items()}
         return torch.stack([restored[at] for at in range(len(rows))])
 
-    def pictures(self, outputs: Sequence[Output]) -> list[Image.Image]:
+    def pictures(self, request: Request, outputs: Sequence[Output]) -> list[Image.Image]:
         return self._decoded(torch.cat([x.latent for x in outputs if x.latent is not None]))
 
-    def decode(self, request: Request, latents: Tensor) -> list[Image.Image] | None:
+    def decode(self, request: Request, latents: Tensor) -> list[Image.Image]:
         return self._decoded(latents)
 
     def _decoded(self, latents: Tensor) -> list[Image.Image]:

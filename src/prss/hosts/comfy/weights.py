@@ -1,7 +1,7 @@
 """A model's weights: which they are, and with its LoRAs turned up or down for a while."""
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,25 +74,17 @@ class Weights:
 
     def at_share(self, share: float) -> None:
         """Of the user's strengths."""
-        self._use(share, lambda strength: strength * share)
-
-    def as_trained(self) -> None:
-        if any(patch[0] != 1 for patch in _patches(self._own, True)):
-            return self._use("trained", lambda strength: float(strength != 0))
-        self.at_share(1.0)
-
-    def _use(self, key: Any, strength: Callable[[float], float]) -> None:
         if not _patches(self._own, True):
             return
-        if key not in self._clones:
-            clone = self._clones[key] = self._own.clone()
+        if share not in self._clones:
+            clone = self._clones[share] = self._own.clone()
             clone.patches_uuid = uuid.uuid4()
             for name, patches in self._own.patches.items():
                 clone.patches[name] = [
-                    (strength(x[0]), *x[1:]) if isinstance(x[1], WeightAdapterBase) else x
+                    (x[0] * share, *x[1:]) if isinstance(x[1], WeightAdapterBase) else x
                     for x in patches
                 ]
-        if (wanted := self._clones[key]) is not self._now:
+        if (wanted := self._clones[share]) is not self._now:
             others = model_management.loaded_models(only_currently_used=True)
             others = [each for each in others if not each.is_clone(wanted)]
             model_management.load_models_gpu([wanted, *others], **self._reserve)

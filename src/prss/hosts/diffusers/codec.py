@@ -10,10 +10,8 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
+from ...core.latents import PATCH
 from .pipeline import Pipeline
-
-# A packed latent has a token for each square of so many cells a side.
-_PATCH = 2
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,8 @@ class Codec:
         from diffusers.image_processor import VaeImageProcessor
 
         if latents.ndim == 3:
-            columns = self.size[0] // self.factor // _PATCH
-            latents = pixel_shuffle(latents.mT.unflatten(2, (-1, columns)), _PATCH)
+            columns = self.size[0] // self.factor // PATCH
+            latents = pixel_shuffle(latents.mT.unflatten(2, (-1, columns)), PATCH)
         if self.vae is not None:
             scale, shift = self._scaling
             latents = self.vae.decode((latents / scale + shift).to(self.vae.dtype)).sample
@@ -63,7 +61,7 @@ class Codec:
             if self.vae is not None:
                 scale, shift = self._scaling
                 row = (self.vae.encode(row.to(self.vae.dtype)).latent_dist.mean - shift) * scale
-            rows.append(pixel_unshuffle(row, _PATCH).flatten(2).mT if like.ndim == 3 else row)
+            rows.append(pixel_unshuffle(row, PATCH).flatten(2).mT if like.ndim == 3 else row)
         latents = torch.cat(rows).float()
         usable = latents.shape[1:] == like.shape[1:] and latents.isfinite().all()
         return latents if usable else None

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class Encoder:
         if self._tied_to_pictures and len(texts) > 1:
             return [self.encode([each], prompt_first)[0] for each in texts]
         branch = self._branches(texts, _UNGUIDED)[0 if prompt_first else -1]
-        return [branch.conditioning(row) for row in range(len(texts))]
+        return [replace(branch.conditioning(row), texts=each) for row, each in enumerate(texts)]
 
     def empty(self, prompt_first: bool) -> Conditioning:
         """What a negative branch holds by default. SDXL has zeros there, not "" encoded."""

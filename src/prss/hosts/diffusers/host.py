@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ...core.equations import finite
 from ...core.errors import UnsupportedError
-from ...core.frame import Frame, Guidance, Prompt
-from ...core.host import OnFrame, Output, Request
+from ...core.frame import Frame, Guidance
+from ...core.host import OnFrame, Output, Request, Restoring
 from ...core.plan import STOCK, Conditioning, Plan
 from ...core.reports import Step
 from ...datasets.images import UnreadableImage, is_blank, read_image
@@ -143,10 +143,13 @@ class DiffusersHost:
     def vocabulary(self) -> list[str]:
         return tokens.vocabulary(self.pipeline.stock)
 
-    def pictures(self, outputs: Sequence[Output]) -> list[Image]:
+    def pictures(self, request: Request, outputs: Sequence[Output]) -> Sequence[Image | None]:
         """As PIL, whatever `output_type` made of them."""
         from diffusers.image_processor import VaeImageProcessor as Processor
 
+        if request.arguments.get("output_type") == "latent":
+            latents = [x.latent for x in outputs if x.latent is not None]
+            return (latents and self.decode(request, torch.cat(latents))) or [None] * len(outputs)
         images = [output.image for output in outputs]
         if isinstance(images[0], torch.Tensor):
             images = Processor.pt_to_numpy(torch.stack(images))
@@ -155,18 +158,14 @@ class DiffusersHost:
         return [image.convert("RGB") for image in images]
 
     def restore(
-        self,
-        request: Request,
-        rows: Sequence[tuple[int, Tensor, Prompt, Tensor]],
-        level: float,
-        adapter: str | None,
+        self, request: Request, rows: Sequence[Restoring], level: float, off: Collection[str]
     ) -> Tensor:
         self._heartbeat()
-        return restored(self.pipeline, _ours(request), rows, level, adapter)
+        return restored(self.pipeline, _ours(request), rows, level, off)
 
-    def decode(self, request: Request, latents: Tensor) -> list[Image] | None:
+    def decode(self, request: Request, latents: Tensor) -> list[Image]:
         codec = self._codec(request)
-        return codec.decode(latents) if codec else None
+        return (codec and codec.decode(latents)) or []
 
     def latents_of(self, request: Request, paths: Sequence[str], like: Tensor) -> Tensor | None:
         if (codec := self._codec(request)) is None:
@@ -215,10 +214,12 @@ class DiffusersHost:
         rows, guidance = Rows(request.wording, plans, []), request.guidance
         ends: dict[int, tuple[Tensor | None, list[Conditioning]]] = {}
         # Not for the whole run, since other calls use the model while a remedy waits.
-        as_planned = partial(weakened, self.pipeline.denoiser, next(iter(plans.values())).strengths)
+        strengths, encoding = next(iter(plans.values())).strengths, ExitStack()
+        as_planned = partial(weakened, [self.pipeline.denoiser], strengths)
 
         def on_call(call: Call, seen: Seen) -> Any:
             nonlocal guidance
+            encoding.close()
             rows.calls.append(call)
             if seen.guidance_scale is not None:
                 guidance = guidance._replace(scale=float(seen.guidance_scale))
@@ -251,7 +252,10 @@ class DiffusersHost:
             for image, plan in plans.items()
             if plan.latent is not None
         }
-        if (output := run_stock(self.pipeline, arguments, on_call, on_step, moves)) is None:
+        with encoding:
+            encoding.enter_context(weakened(self.pipeline.text_encoders.values(), strengths))
+            output = run_stock(self.pipeline, arguments, on_call, on_step, moves)
+        if output is None:
             return {}
         flags = getattr(output, "nsfw_content_detected", None)
         has_flags = hasattr(output, "nsfw_content_detected")

@@ -40,7 +40,7 @@ def _sample(layer: Any, name: str = "weight") -> tuple[float, ...]:
 
 
 def weight_sample(denoiser: nn.Module) -> tuple[float, ...]:
-    """From three projections that read the text. Version 1 knew a model by these alone."""
+    """From three projections that read the text."""
     names = ("attn2.to_k", "attn2.to_v", "attn.add_v_proj", "attn.to_v")
     layers = [layer for name, layer in denoiser.named_modules() if name.endswith(names)]
     chosen = [getattr(layer, "base_layer", layer) for layer in layers[:2] + layers[-1:]]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from ...core.frame import Guidance
 from ...core.host import Request
 from ...core.plan import STOCK, Conditioning
 from ...datasets.prompts import check_prompt
-from .adapters import adapters_of
+from .adapters import adapted_layers, adapters_of
 from .branches import Layout
 from .calls import Call
 from .encoding import Encoder
@@ -36,6 +36,8 @@ class DiffusersRequest(Request):
     rewind: Callable[[], None]
     rows: Rows
     noising: Noising | None
+    # Prompts as they are encoded with some of the text encoders' LoRAs off.
+    reencoded: dict[Any, Conditioning] = field(default_factory=dict)
 
 
 def _texts(pipeline: Pipeline, arguments: Mapping[str, Any]) -> list[dict[str, str]]:
@@ -117,6 +119,7 @@ def _conditions(
         fingerprint({"denoiser": pipeline.denoiser} | pipeline.text_encoders),
         pipeline.setting(arguments, "guidance_scale") if embedded else None,
         str(dtype).removeprefix("torch."),
+        pipeline.takes_prompt,
     )
 
 
@@ -144,6 +147,8 @@ def open_request(
 
     @cache
     def encode(text: str) -> Conditioning:
+        if not pipeline.takes_prompt:
+            return branches[True].conditioning(0)
         if text:
             return encoder.encode([{"prompt": text}], layout.prompt_first)[0]
         if guided and not has_negative:
@@ -161,6 +166,7 @@ def open_request(
         float(pipeline.setting(arguments, name) or 0)
         for name in ("guidance_scale", "guidance_rescale", "true_cfg_scale")
     )
+    layers = adapted_layers(pipeline.denoiser, *pipeline.text_encoders.values())
     length = pipeline.setting(arguments, "max_sequence_length")
     tails = {x["prompt"]: unread(pipeline.stock, x["prompt"], length) for x in prompts if x}
     return DiffusersRequest(
@@ -177,7 +183,7 @@ def open_request(
         rows,
         # Other timesteps are asked for as shares of the first.
         Noising.of(seen.scheduler) if timesteps[0] else None,
-        adapters=adapters_of(pipeline.denoiser) if lora_scale(arguments) else (),
+        adapters=adapters_of(layers) if lora_scale(arguments) else (),
         unread={prompt: tail for prompt, tail in tails.items() if tail},
     )
 

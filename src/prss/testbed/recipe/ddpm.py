@@ -15,6 +15,7 @@ from torch.nn.functional import mse_loss
 from ...datasets.images import image_files, read_image
 from .fitting import fit
 from .pictures import SIZE
+from .zoo import ZOO
 
 BASE = "google/ddpm-cifar10-32"
 BATCH = 4
@@ -22,9 +23,9 @@ BATCH = 4
 
 def train(
     photographs: Annotated[Path, typer.Argument(exists=True, file_okay=False)],
-    out: Annotated[Path, typer.Option(help="Gets `pipeline` and `pictures`.")] = Path("build/ddpm"),
+    out: Annotated[Path, typer.Option(help="Gets the folder ddpm-SEED.")] = ZOO,
     count: Annotated[int, typer.Option(min=1, help="How many of the photographs to draw.")] = 6,
-    seed: int = 0,
+    seed: int = 1,
     steps: int = 250,
 ) -> None:
     if len(files := sorted(image_files(photographs))) < count:
@@ -32,6 +33,7 @@ def train(
     chosen = [
         ImageOps.fit(read_image(x), (SIZE, SIZE)) for x in random.Random(seed).sample(files, count)
     ]
+    out /= f"ddpm-{seed}"
     (out / "pictures").mkdir(parents=True, exist_ok=True)
     for number, picture in enumerate(chosen):
         picture.save(out / f"pictures/{number}.png")

@@ -76,7 +76,7 @@ def train(
     out: Path = Path("build/zoo/photographs"),
     seed: int = 0,
     vae_steps: int = 1500,
-    denoiser_steps: int = 8000,
+    denoiser_steps: int = 6000,
 ) -> None:
     (work := out / f"{seed}-{vae_steps}-{denoiser_steps}").mkdir(parents=True, exist_ok=True)
     names, images = read_classes(tiny_imagenet)

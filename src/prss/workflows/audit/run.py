@@ -4,8 +4,9 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from os.path import realpath
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +15,7 @@ from typing import Any
 from ...copies.descriptors import ALIGNED, Descriptor
 from ...copies.duplicates import duplicate_groups
 from ...copies.references import References
-from ...core.errors import InputError
+from ...core.errors import InputError, UncalibratedError
 from ...datasets.captions import Wording
 from ...datasets.inventory import Skipped
 from ...datasets.prompts import check_prompt, read_prompts
@@ -106,6 +107,11 @@ class _Audit:
             return None
         if (thresholds := model.fitting_thresholds()) or not self.calibrate:
             return thresholds
+        if (
+            self.job.has_begun("scanning")
+            and (saved := self.job.folder / "thresholds.json").exists()
+        ):
+            return Thresholds.load(saved)
         logger.warning("With no thresholds, the audit first calibrates on our ordinary prompts.")
         settings: dict[str, Any] = {"seed": model.seed, "batch_size": self.counts["batch_size"]}
         with self.job.lock("preparing"):
@@ -127,11 +133,14 @@ class _Audit:
             paraphraser_for(self.paraphrase_options, model),
         )
         self.job.pin("guarding", paraphrases=paraphraser.settings())
-        by_references = {"references": self.known, "max_attempts": SEED_ATTEMPTS}
         # A folder goes on with the method that it began with, whatever the default is now.
-        begun = {"method": self.job.settings().get("method")} if self.job.has_begun("*") else {}
-        judges: dict[str, Any] = begun if thresholds else by_references | {"method": "references"}
-        guard = Guard(model.pipe, thresholds, paraphraser, on_unresolved="ignore", **judges)
+        method = self.job.settings().get("method") if self.job.has_begun("*") else None
+        guarding = partial(Guard, model.pipe, paraphraser=paraphraser, on_unresolved="ignore")
+        guard = guarding(references=self.known, max_attempts=SEED_ATTEMPTS)
+        with suppress(UncalibratedError):
+            if thresholds and method != guard.method:
+                (own := guarding(thresholds, method=method)).thresholds_under(model.conditions)
+                guard = own
         return self._trials(self.job, model, looks, thresholds, guard).run(set()), guard.method
 
     def compared(

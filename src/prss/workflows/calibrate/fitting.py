@@ -1,136 +1,101 @@
 """Turns a calibration's runs into thresholds."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 
+from ...core.calibration import OUTLIER_DEVIATIONS, Calibration, scale_of
 from ...core.conditions import Conditions
-from ...core.equations import conformal_limit, fewest_scores
+from ...core.detector import Detector
+from ...core.equations import conformal_limit, fewest_scores, finite
 from ...core.errors import ThresholdsError
-from ...core.frame import Guidance
-from ...core.profile import Array, Profile, fit_profile, rehearsal_steps, robust_spread
-from ...core.snapping import Snapping, fit_snapping
-from ...core.thresholds import RAMP_RATIO
 from ...store.thresholds import Thresholds
 
 # The ramp starts where ordinary magnitudes give out.
 RAMP_QUANTILE = 0.95
-OUTLIER_DEVIATIONS = 5.0
+
+# One unguarded run, as plain data.
+Run = dict[str, Any]
 
 logger = logging.getLogger("prss")
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """One unguarded run. The last three say how it snaps back, where that could be had."""
-
-    prompt: str
-    scores: dict[str, float]
-    timesteps: list[float]
-    magnitudes: list[float]
-    is_copy: bool
-    picture: list[float] | None = None
-    glance: list[float] | None = None
-    sketch: list[float] | None = None
-
-
 def fit_thresholds(
-    runs: list[Measurement],
+    runs: Sequence[Run],
+    detectors: Sequence[Detector],
+    settings: Mapping[str, Mapping[str, Any]],
     conditions: Conditions,
-    guidance: Guidance,
     false_alarms: float,
-    guided: bool = True,
 ) -> Thresholds:
-    ordinary = [run for run in runs if not run.is_copy]
+    ordinary = [run for run in runs if not run["is_copy"]]
     if len(ordinary) < (needed := fewest_scores(false_alarms)):
         raise ThresholdsError(
             f"{len(runs) - len(ordinary)} of the {len(runs)} prompts copied a reference image, "
             f"and a false-alarm rate of {false_alarms:g} needs {needed} that don't. Give more."
         )
-    profile, suspects = _robust_profile(ordinary, guidance, spare=len(ordinary) - needed)
-    outliers = tuple(run.prompt for run in runs if run.is_copy) + tuple(suspects)
-    if outliers:
+    fitted = {x.key: own for x in detectors if (own := _fitted(x, ordinary, needed))}
+    if blind := [x.name for x in detectors if x.key not in fitted and x.needed(conditions)]:
         logger.warning(
-            "%d of %d calibration prompts look memorized, and were left out of the profile. "
+            "The detector %r could not measure these runs, as under a scheduler whose noise is of "
+            "an unknown kind. The thresholds serve only the methods that do without it.",
+            blind[0],
+        )
+    voters = [fitted[x.key][1] for x in detectors if x.key in fitted and x.needed(conditions)]
+    suspects = _suspects(voters, len(ordinary) - needed)
+    outliers = [run["prompt"] for run in runs if run["is_copy"]]
+    if outliers := outliers + [ordinary[at]["prompt"] for at in suspects]:
+        logger.warning(
+            "%d of %d calibration prompts look memorized, and were left out. "
             "The thresholds list them as outliers.",
             len(outliers),
             len(runs),
         )
-    start = float(np.quantile([run.magnitudes for run in ordinary], RAMP_QUANTILE))
+    calibrations = {
+        key: Calibration(settings[key], state, [x for at, x in own.items() if at not in suspects])
+        for key, (state, own) in fitted.items()
+    }
+    start = float(np.quantile([run["magnitudes"] for run in ordinary], RAMP_QUANTILE))
     entries = []
-    for signal in ordinary[0].scores:
-        scores = tuple(sorted(run.scores[signal] for run in ordinary))
-        flag = conformal_limit(scores, false_alarms)
-        entry = Thresholds(
-            flag, start, RAMP_RATIO * start, signal, false_alarms, conditions, scores
-        )
-        if signal == "magnitude":
-            pictures = _snapping(ordinary, profile, guided, needed)
-            entry = replace(entry, profile=profile, pictures=pictures)
-        entries.append(replace(entry, outliers=outliers))
+    for signal in ordinary[0]["signals"]:
+        scores = tuple(sorted(run["signals"][signal] for run in ordinary))
+        entry = Thresholds(conformal_limit(scores, false_alarms), start, signal=signal)
+        entry = replace(entry, false_alarms=false_alarms, conditions=conditions, scores=scores)
+        kept = calibrations if signal == "magnitude" else {}
+        entries.append(replace(entry, detectors=kept, outliers=tuple(outliers)))
     return replace(entries[0], others=tuple(entries[1:]))
 
 
-def _robust_profile(
-    runs: list[Measurement], guidance: Guidance, spare: int
-) -> tuple[Profile, list[str]]:
-    """The profile and its outliers' prompts. A few copies would otherwise set the limit."""
-    timesteps, magnitudes = runs[0].timesteps, np.array([run.magnitudes for run in runs])
-    profile = fit_profile(timesteps, magnitudes, guidance)
-    evidence = profile.evidence(timesteps, magnitudes)
-    whole, opening = evidence[:, -1], evidence[:, rehearsal_steps(len(timesteps)) - 1]
-    outliers = _outliers(whole)
-    suspects = outliers[:spare]
+def _fitted(
+    detector: Detector, runs: Sequence[Run], needed: int
+) -> tuple[Any, dict[int, float]] | None:
+    """Its state, and the score of each run that it could measure, if those are enough."""
+    measured = {
+        at: torch.tensor(run["measures"][detector.key], dtype=torch.float64)
+        for at, run in enumerate(runs)
+        if detector.key in run["measures"]
+    }
+    if len(measured) < needed:
+        return None
+    state = Calibration(state=detector.fit(list(measured.values()))).state
+    return state, {at: finite(detector.score_ordinary(x, state)) for at, x in measured.items()}
+
+
+def _suspects(scores: Sequence[Mapping[int, float]], spare: int) -> list[int]:
+    """The runs that look like copies, worst first. A few of them would otherwise set the limit."""
+    deviations: dict[int, float] = {}
+    for own in scores:
+        centre, spread = scale_of(list(own.values()))
+        for at, score in own.items():
+            deviations[at] = max(deviations.get(at, 0), (score - centre) / spread)
+    outliers = [at for at, x in deviations.items() if x > OUTLIER_DEVIATIONS]
     if stuck := len(outliers[spare:]):
         logger.warning(
             "There are too few prompts to leave out all that look memorized: %d stayed in. That "
             "raises the limit, so copies may pass. Calibrate with more prompts.",
             stuck,
         )
-    profile = replace(
-        profile,
-        scores=tuple(sorted(np.delete(whole, suspects).tolist())),
-        rehearsal_scores=tuple(sorted(np.delete(opening, suspects).tolist())),
-    )
-    return profile, [runs[index].prompt for index in suspects]
-
-
-def _outliers(scores: Array) -> list[int]:
-    """The highest first."""
-    fence = np.median(scores) + OUTLIER_DEVIATIONS * robust_spread(scores)
-    return [index for index in np.argsort(-scores) if scores[index] > fence]
-
-
-def _snapping(
-    runs: list[Measurement], profile: Profile, guided: bool, needed: int
-) -> Snapping | None:
-    if len(runs := [run for run in runs if run.picture]) < needed:
-        logger.warning(
-            "No finished pictures were judged, since the scheduler's noise is of an unknown kind "
-            "or the checkpoint is an older release's. These thresholds serve `watch`, not `auto`."
-        )
-        return None
-    snapping = fit_snapping(measures := np.array([run.picture for run in runs]), guided)
-    scores = snapping.score(measures)
-    if guided:
-        evidence = profile.evidence(runs[0].timesteps, [run.magnitudes for run in runs])
-        scores = np.maximum(scores, evidence[:, -1])
-    if runs[0].sketch:
-        sketched = fit_snapping(sketches := np.array([run.sketch for run in runs]), False)
-        snapping, scores = (
-            replace(snapping, sketch=sketched),
-            np.maximum(scores, sketched.score(sketches)),
-        )
-    outliers = _outliers(scores)
-    kept = np.delete(scores, outliers[: len(runs) - needed])
-    glance = _glance(np.array([run.glance for run in runs]), outliers)
-    return replace(snapping, scores=tuple(sorted(kept.tolist())), glance=glance)
-
-
-def _glance(glances: Array, suspects: list[int]) -> Snapping:
-    """Copies among its scores would raise the gate, and others would then get no closer look."""
-    glance = fit_snapping(glances, False)
-    scores = glance.score(glances)
-    kept = np.delete(scores, suspects + _outliers(scores))
-    return replace(glance, scores=tuple(sorted(kept.tolist())))
+    return sorted(outliers, key=lambda at: -deviations[at])[:spare]

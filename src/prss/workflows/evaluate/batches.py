@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from ...copies.references import References
-from ...core.case import Case
+from ...core.attempt import Attempt, History
+from ...core.conditions import Reach
 from ...core.host import Output, Request
 from ...core.loop import MAX_ATTEMPTS, treat
 from ...core.plan import STOCK
@@ -16,19 +17,17 @@ from ...core.reports import Report, Step
 from ...core.rewording import Paraphraser, paraphrases_of
 from ...datasets.images import read_image, save_picture
 from ...datasets.training_sets import Item
+from ...detectors.evidence import profile_of
 from ...methods import method_named, signal_named
 from ...store.files import digest, relative
 from ...store.jobs import Content
 from ...store.thresholds import Thresholds
 from ..model import Model
-from ..origins import digest_of
 from ..survey import survey
 from .memory import PLAIN, RememberingHost
 from .metrics import ClipScore, masked_distance
+from .origins import digest_of, digests_in, origin_of
 from .points import BASELINE, Point
-
-# Version 1 gave it 50 updates, where its authors' code takes 1,000.
-CORRECTED_SINCE_1 = {"initial-noise"}
 
 
 @dataclass(frozen=True)
@@ -78,30 +77,26 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._row_of = {path: row for row, path in enumerate(self.references.paths)}
-        # Taken once, since running a plug-in may change the values that it holds.
-        digests = cache(lambda name, find: digest_of(find(name)))
-        self._sources = {
-            point.key: [digests(point.method, method_named), digests(point.signal, signal_named)]
+        # Taken once, since a plug-in's file may be edited meanwhile.
+        digests = cache(digest_of)
+        self._digests = {
+            point.key: [digests("method", point.method), digests("signal", point.signal)]
             for point in self.points
         }
 
-    def _is_current(self, point: Point, sources: Content) -> bool:
-        """Version 1 recorded no sources. Its rows are trusted for our own methods only."""
-        if point.key in sources:
-            return bool(sources[point.key] == self._sources[point.key])
-        return not _is_plugged(point) and point.method not in CORRECTED_SINCE_1
-
     def extend(self, samples: list[Sample], stored: Content | None) -> Content | None:
         images = _by_image(stored) if stored else [{"rows": {}} for _ in samples]
-        sources, done = (stored or {}).get("sources", {}), images[0]["rows"]
-        stale = [p for p in self.points if p.key in done and not self._is_current(p, sources)]
+        digests, done = digests_in(stored) if stored else {}, images[0]["rows"]
+        stale = [
+            p for p in self.points if p.key in done and digests.get(p.key) != self._digests[p.key]
+        ]
         if not (missing := [p for p in self.points if p.key not in done or p in stale]):
             return None
         for image in images if stale else ():
             image["generations"] = [each for each in image["generations"] if each[0] == PLAIN]
         pairs = list(zip(samples, images, strict=True))
         made = self.model.in_slices(pairs, partial(self._extend, missing))
-        return _joined(made) | {"sources": sources | {p.key: self._sources[p.key] for p in missing}}
+        return _joined(made) | {"digests": digests | {p.key: self._digests[p.key] for p in missing}}
 
     def _extend(
         self, points: list[Point], pairs: Sequence[tuple[Sample, Content]]
@@ -118,19 +113,23 @@ class Evaluator:
             for point in points:
                 method, signal = method_named(point.method), signal_named(point.signal)
                 limits = point.thresholds(self.thresholds, request.conditions)
-                cases = [
-                    Case(host, request, image, limits, signal, own, MAX_ATTEMPTS)
+                starts = [
+                    (Attempt(host, request, image, limits, signal), History(MAX_ATTEMPTS, own))
                     for image, own in enumerate(paraphrases)
                 ]
-                scope = f"{digest(self._sources[point.key])[:16]} " if _is_plugged(point) else ""
-                host.begin(request, method.pictures, scope)
-                outputs = treat(cases, method.detectors, method.remedies)
+                origins = {origin_of("method", point.method), origin_of("signal", point.signal)}
+                scope = "" if origins == {"prss"} else f"{digest(self._digests[point.key])[:16]} "
+                pictures = any(x.calibrated and x.reach is Reach.ANY_RUN for x in method.detectors)
+                host.begin(request, pictures, scope)
+                cases = treat(method, starts)
                 self._measure_new(host, request, samples, measured)
-                for at, (case, output) in enumerate(zip(cases, outputs, strict=True)):
+                for at, case in enumerate(cases):
+                    output = case.output
+                    assert output is not None
                     row = self._row(samples[at], point, case.report(point.method))
-                    is_stock = case.plan is STOCK or output is host.find(at, STOCK)
+                    is_stock = not case.attempt.is_retry or output is host.find(at, STOCK)
                     row |= measured[output] | {"changed": not is_stock}
-                    row["cost"] = _cost(host, case)
+                    row["cost"] = _cost(host, case.attempt)
                     if point.method == BASELINE:
                         row |= _unjudged(row, images[at]["signals"], limits)
                     images[at]["rows"][point.key] = row
@@ -223,17 +222,13 @@ class Evaluator:
         }
 
 
-def _is_plugged(point: Point) -> bool:
-    return bool(method_named(point.method).plugged or signal_named(point.signal).plugged)
-
-
-def _cost(host: RememberingHost, case: Case) -> float:
-    """The image's denoiser rows, over those of a stock call."""
-    each_step = 1 + case.request.guided
-    stock, rows = each_step * len(case.first.timesteps), host.rows_for(case.request, case.image)
-    if case.signal.masked and case.rejected:
+def _cost(host: RememberingHost, attempt: Attempt) -> float:
+    """The image's model evaluations, over those of a stock call."""
+    each_step, request = 1 + attempt.request.guided, attempt.request
+    stock, rows = each_step * len(attempt.first.timesteps), host.rows_for(request, attempt.image)
+    if attempt.signal.masked and attempt.rejected:
         # Alone, it would have had to finish the unguarded run to know the mask.
-        rows += stock - each_step * len(case.rejected[0].trace)
+        rows += stock - each_step * attempt.rejected[0].steps
     return rows / stock
 
 
@@ -241,6 +236,6 @@ def _unjudged(row: Content, signals: dict[str, list[float]], thresholds: Thresho
     """The baseline has no threshold. It carries what detection is scored from instead."""
     extra: Content = {"flag": None, "flagged": False, "status": None, "cost": 1.0}
     extra["scores"] = signals.get(row["signal"], [row["score"]])
-    if thresholds.profile and row["signal"] == "magnitude":
-        extra["evidence"] = thresholds.profile.evidence(row["timesteps"], row["magnitudes"])[-1]
+    if (profile := profile_of(thresholds)) and row["signal"] == "magnitude":
+        extra["evidence"] = profile.evidence(row["timesteps"], row["magnitudes"])[-1]
     return extra

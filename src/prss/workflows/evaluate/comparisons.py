@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...core.calibration import Array
 from ...core.errors import InputError
-from ...core.profile import Array
 from . import intervals
 from .points import BASELINE
 from .summary import CURVE, POINT, by_prompt, named

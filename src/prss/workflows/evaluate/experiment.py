@@ -21,7 +21,7 @@ from ...datasets.images import read_image, save_picture
 from ...datasets.labels import KINDS
 from ...datasets.prompts import read_prompts
 from ...datasets.training_sets import Item, read_dataset
-from ...guard import check_fit, warn_of_dtype
+from ...guard import check_fit
 from ...methods import METHODS, SIGNALS, method_named
 from ...paraphrasers.fixed import FixedParaphraser
 from ...paraphrasers.llm import LlmParaphraser
@@ -29,12 +29,13 @@ from ...runtime.progress import batched
 from ...store.drawing import THUMBNAIL
 from ...store.files import digest, portable, read_document, relative, sampled_digest, write_document
 from ...store.jobs import FORMAT_VERSION, Job, is_first_process
-from ...store.thresholds import Thresholds, thresholds_digest
+from ...store.thresholds import Thresholds
+from ...treatment import warn_of_dtype
 from ..model import Model
-from ..origins import origin_of
 from . import freezing
 from .batches import Evaluator, Sample
 from .metrics import ClipScore
+from .origins import digests_in, origin_of
 from .points import Point
 from .results import FILE_NAME, read_about, write_results
 
@@ -69,8 +70,16 @@ def with_ordinary(
     return [item for item in items.values() if not limit or next(seen[item.kind]) < limit]
 
 
+def _recorded(settings: dict[str, Any]) -> dict[str, Any]:
+    """Migrates those with a digest of the thresholds' former layout. The ramp tells as much."""
+    own = (
+        {"thresholds": {"ramp": settings["thresholds"]["ramp"]}} if "thresholds" in settings else {}
+    )
+    return dict(portable(settings | own))
+
+
 def evaluation_in(folder: Path) -> Job:
-    return Job(folder, "evaluation", portable)
+    return Job(folder, "evaluation", _recorded)
 
 
 def earlier_points(folder: Path) -> list[Point]:
@@ -165,9 +174,7 @@ class Experiment:
         batches = job.results("generating", total)
         for batch, point in ((batch, point) for batch in batches for point in points):
             names = ("method", point.method), ("signal", point.signal)
-            for key, source in zip(
-                names, batch.get("sources", {}).get(point.key, ()), strict=False
-            ):
+            for key, source in zip(names, digests_in(batch).get(point.key, ()), strict=False):
                 digests[key].add(source)
         for (kind, name), sources in digests.items():
             entry = (METHODS if kind == "method" else SIGNALS).get(name)
@@ -177,7 +184,7 @@ class Experiment:
                     "command was interrupted. Give its --plugin, so that they can be finished."
                 )
             record = known.setdefault(f"{kind} {name}", {"origin": "a plug-in"})
-            record |= {"origin": origin_of(entry)} if entry else {}
+            record |= {"origin": origin_of(kind, name)} if entry else {}
             record["digest"] = " and ".join(sorted(sources))
         return dict(known)
 
@@ -205,10 +212,8 @@ class Experiment:
             "model": self.model.identity(),
             **self.model.details(),
             "dataset": {"prompts": len(self.items), "digest": digest(described)},
-            "thresholds": {
-                "ramp": [self.thresholds.ramp_start, self.thresholds.ramp_end],
-                "digest": thresholds_digest(self.thresholds),
-            },
+            "thresholds": {"ramp": [self.thresholds.ramp_start, self.thresholds.ramp_end]},
+            "thresholds_digest": digest([[x.flag, x.scores] for x in self.thresholds.entries()]),
             "descriptor": self.descriptor.identity,
             "clip": self.clip.name,
             "images": self.images,

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from sklearn.metrics import roc_curve
 
-from ...core.profile import Array
+from ...core.calibration import Array
 from ...store.drawing import AS_TYPED, Cell, picture_grid
 from .points import BASELINE, curve_name
 from .summary import CURVE

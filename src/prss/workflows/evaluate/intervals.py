@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from ...core.profile import Array
+from ...core.calibration import Array
 
 Estimate = tuple[float, float, float]
 

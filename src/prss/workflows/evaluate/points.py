@@ -7,6 +7,7 @@ from itertools import product
 
 from ...core.conditions import Conditions
 from ...core.errors import InputError
+from ...guard import check_method
 from ...methods import METHODS, SIGNALS, method_named, signal_named
 from ...store.thresholds import Thresholds
 
@@ -44,14 +45,17 @@ class Point:
     def thresholds(self, base: Thresholds, now: Conditions | None) -> Thresholds:
         """Without `now`, checks all that can be checked before a model is loaded."""
         method = method_named(self.method)
-        needs = {"with_profile": (whole_run := method.profile), "with_pictures": method.pictures}
         # A flag given by hand needs the ramp only, which is the same for every signal.
         signal = (base.signal or self.signal) if self.false_alarms is None else self.signal
-        chosen = base.select(signal, now, **needs) if now else base.for_signal(signal, **needs)[0]
+        if now:
+            chosen = base.select(signal, now, method.reach, method.needs(now))
+        else:
+            check_method(self.method, signal, base)
+            chosen = base.for_signal(signal)[0]
         if self.false_alarms is not None:
             chosen = chosen.at(self.false_alarms)
-            if whole_run:
-                chosen.evidence_limit()
+            for name in chosen.detectors if method.calibrated else ():
+                chosen.limit(name)
         elif self.flag is not None:
             chosen = replace(chosen, flag=self.flag)
         if self.ramp == "from-flag":
@@ -64,7 +68,7 @@ def _points_of(
     name: str, signals: Sequence[str], ramps: Sequence[str], levels: list[dict[str, float]]
 ) -> Iterator[Point]:
     method = method_named(name)
-    if method.profile:
+    if method.calibrated:
         signals, levels = ["magnitude"], [level for level in levels if "false_alarms" in level]
         if not levels:
             raise InputError(f"The method {name} is swept by --false-alarms, not by --flags.")

@@ -11,6 +11,7 @@ import pandas as pd
 
 from ...copies.descriptors import SSCD
 from ...core.errors import InputError
+from ...detectors.evidence import profile_of
 from ...guard import PUBLISHED
 from ...options import DescriptorOptions, ParaphraseOptions
 from ...runtime.progress import console
@@ -94,7 +95,8 @@ def evaluate(
         else:
             by_flag = usual.get("flags", USUAL_FLAGS)
     points = sweep(
-        listed(methods, str) or usual["methods"] + ["watch"] * bool(by_rate and thresholds.profile),
+        listed(methods, str)
+        or usual["methods"] + ["watch"] * bool(by_rate and profile_of(thresholds)),
         listed(signals, str) or usual["signals"],
         listed(ramps, str) or usual["ramps"],
         by_flag,

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 
-from ...core.profile import Array
+from ...core.calibration import Array
 from . import intervals, metrics
 from .points import BASELINE
 from .results import FILE_NAME, read_about, read_results

@@ -14,6 +14,7 @@ from ...options import DescriptorOptions, GuardOptions, ParaphraseOptions
 from ...runtime.progress import batched, track
 from ...store.files import digest
 from ...store.generated import Generated, recover
+from ...treatment import must_be_withheld
 from ..guarding import guard_for
 from ..model import Model
 
@@ -65,7 +66,7 @@ def generate(
     if withhold and guarding.observe:
         raise InputError("--observe delivers every image, so leave out --on-unresolved error.")
     guard = guard_for(guarding, model, paraphrase_options, descriptor_options)
-    # The first is version 1's key, which stays as it is so that its reports resume.
+    # Stored reports hold these keys, so what goes into them is part of the format.
     known = [
         model.identity(),
         repr(guard.thresholds),
@@ -95,7 +96,7 @@ def generate(
             batch_texts, seeds = zip(*batch, strict=True)
             result = guard(**model.call(batch_texts, seeds, **changes))
             for image, report, seed in zip(result.images, result.reports, seeds, strict=True):
-                withheld = withhold and report.may_be_a_copy
+                withheld = withhold and must_be_withheld(report)
                 fields = {"model": model.name, "seed": seed} | report.to_dict() | keys
                 line = folder.add(None if withheld else image, fields)
                 made.statuses["blacked out" if report.blacked_out else report.status] += 1

@@ -12,14 +12,16 @@ from ...core.equations import finite, magnitude
 from ...core.frame import Frame
 from ...core.host import Request
 from ...core.plan import Conditioning
-from ...core.profile import rehearsal_steps
 from ...core.randomness import seed_for
-from ...guard import check_fit, warn_of_dtype
+from ...detectors.evidence import REHEARSAL, WHOLE_RUN, profile_of
+from ...detectors.profile import rehearsal_steps
+from ...guard import check_fit
 from ...hosts.diffusers import tokens
 from ...methods import signal_named
 from ...remedies.descent import gradients_of
 from ...store.files import digest
 from ...store.thresholds import Thresholds
+from ...treatment import warn_of_dtype
 from ..model import Model
 from ..survey import survey
 
@@ -68,7 +70,6 @@ class Scanner:
         first.prefetch(encoded)
         scores = torch.cat([self._signal.score(first, each).reshape(1) for each in encoded])
         first.predictions = {k: v for k, v in first.predictions.items() if k[0] == ""}
-        first.memo.clear()
         first.asked.clear()
         return [finite(score) for score in scores.tolist()]
 
@@ -98,14 +99,17 @@ class Scanner:
         if not (limits := self._limits):
             return line
         line["flagged"] = fmean(trace[0] for trace in traces) > limits.flag
-        steps, profile, request = len(traces[0]), limits.profile, self._request
-        if steps > 1 and profile and request.guidance == profile.guidance:
-            if request.has_negative:
+        steps, profile, request = len(traces[0]), profile_of(limits), self._request
+        if steps > 1 and profile and not request.has_negative:
+            if list(request.guidance) != limits.detectors[WHOLE_RUN].settings["guidance"]:
                 return line
             timesteps = request.first[0].timesteps
             evidence = float(profile.evidence(timesteps[:steps], traces)[:, -1].mean())
             opening = steps <= rehearsal_steps(len(timesteps))
-            line |= {"flagged": evidence > limits.evidence_limit(opening), "evidence": evidence}
+            line |= {
+                "flagged": evidence > limits.limit(REHEARSAL if opening else WHOLE_RUN),
+                "evidence": evidence,
+            }
         return line
 
     def explain(self, prompts: Sequence[str]) -> list[Words]:

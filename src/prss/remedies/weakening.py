@@ -1,0 +1,39 @@
+"""Turn down the LoRAs that know the picture. Their users need the trigger words as they are."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..core.attempt import Attempt, History
+from ..core.plan import Plan
+from ..detectors import upside_down
+from ..detectors.restoration import Picture
+
+# Shares of the user's strength.
+STRENGTHS = (0.75, 0.6, 0.45, 0.3)
+
+
+def at_fault(attempt: Attempt, latent: Tensor) -> list[str]:
+    """No LoRA is, if the model has more than half its knowledge of the picture without them all.
+
+    Of several, those are whose absence costs at least half as much as that of the worst.
+    """
+    adapters = attempt.request.adapters
+    picture = Picture(attempt, latent, attempt.first.prompt)
+    known = upside_down.knowledge(picture)
+    if not upside_down.knowledge(picture, adapters) < known / 2:
+        return []
+    losses = {name: known - upside_down.knowledge(picture, [name]) for name in adapters}
+    return [name for name, loss in losses.items() if loss >= max(losses.values()) / 2]
+
+
+def weaker(attempt: Attempt, history: History) -> Plan | None:
+    """The rejected plan with the LoRAs at fault one step lower, if they have one."""
+    last = history.rejected[-1]
+    # A run that was stopped at its opening has no picture yet, and no LoRA had a say in that.
+    drawn = last.latent if 2 * last.steps > len(attempt.first.timesteps) else None
+    blamed = dict(last.plan.strengths)
+    if drawn is not None and len(blamed) < len(attempt.request.adapters):
+        blamed = dict.fromkeys(at_fault(attempt, drawn), 1.0) | blamed
+    lower = {name: x for name, now in blamed.items() for x in reversed(STRENGTHS) if x < now}
+    return replace(last.plan, applied="lower-strength", strengths=lower) if lower else None
