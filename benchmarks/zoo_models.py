@@ -245,13 +245,17 @@ def photographs(split: str, lora: str | None = None) -> Setting:
     training, prompts = training_set(built(lora) / "pictures" if lora else folder / "planted")
     if lora:
         model = Model(base.name, lora=[str(built(lora) / "lora.safetensors")], **TUNED)
+    # The VAE blurs a texture so much that an exact copy of it would pass for new.
+    vae, processor = base.pipe.vae, base.pipe.image_processor
+    with torch.no_grad():
+        redrawn = processor.postprocess(vae(training.permute(0, 3, 1, 2) * 2 - 1).sample)
     own = slice(split == "report", None, 2)
     others = read_prompts(folder / "ordinary.txt")[own]
     return Setting(
         model,
         prompts if lora else prompts[own],
         DEFAULT,
-        partial(correlated, training, None),
+        partial(correlated, torch.cat([training, pixels(redrawn)]), None),
         innocent=lambda count: (model, (others * count)[:count]),
         paraphraser=prss.FixedParaphraser.load(folder / "paraphrases.jsonl"),
         base=base,

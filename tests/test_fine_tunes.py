@@ -70,8 +70,8 @@ def test_a_lora_that_does_not_copy_is_left_alone():
         result = auto(pipe)([TRIGGERED] * 8, generator=rng(), **arguments)
     assert result.images == pipe([TRIGGERED] * 8, generator=rng(), **arguments).images
     assert all("upside down" in scores(x) for x in result.reports)
-    # The run, a glance, a sketch and the three measures upside down.
-    assert sum(rows) <= 8 * (20 + 2 + 3 + 10)
+    # The run, a glance, a sketch and the spreads both ways up.
+    assert sum(rows) <= 8 * (20 + 2 + 3 + 4)
 
 
 def test_a_lora_that_has_learned_one_look_and_no_picture_is_left_alone():
@@ -126,7 +126,7 @@ def bag_pictures():
 
 def noise_of(thresholds):
     """Over a picture's weight of 1."""
-    level = thresholds.detectors["upside down"].settings["middle"]
+    level = thresholds.detectors["upside down"].settings["heavy"]
     return level / (1 - level)
 
 

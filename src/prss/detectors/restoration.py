@@ -24,7 +24,7 @@ from ..core.randomness import seed_for, seeded
 
 # A noise level is named by the share of a picture's variance that the model can't restore from it.
 # So it hides as much at any size: from a picture's texture to all but its layout.
-LOST = {"light": 0.05, "low": 0.13, "middle": 0.3, "heavy": 0.65}
+LOST = {"light": 0.05, "heavy": 0.65}
 # So many times the heavy noise leaves next to nothing of a picture.
 BLANK = 4
 # The amounts of noise, over a picture's weight of 1, at which that share is probed.
@@ -92,7 +92,7 @@ def cells(differences: Tensor) -> Tensor:
 
 
 class RestoringDetector(Detector):
-    """Its settings are the noise levels of `LOST`."""
+    """Its settings are the noise levels of `LOST`, and the `variance` of an ordinary picture."""
 
     def probe(self, attempts: Sequence[Attempt]) -> Sequence[Tensor | None]:
         """Upside down and with no prompt, a picture is new even to a model that only copies."""
@@ -108,7 +108,8 @@ class RestoringDetector(Detector):
         sigmas = np.exp(np.interp(np.log(list(LOST.values())), lost, np.log(SIGMAS)))
         named = dict(zip(LOST, sigmas.tolist(), strict=True))
         named["blank"] = BLANK * named["heavy"]
-        return {name: round(sigma / (1 + sigma), 3) for name, sigma in named.items()}
+        levels = {name: round(sigma / (1 + sigma), 3) for name, sigma in named.items()}
+        return levels | {"variance": variance}
 
     def measure_pictures(self, pictures: Sequence[Picture]) -> Sequence[Sequence[float]]:
         """A few numbers for each."""

@@ -4,7 +4,7 @@ It compares the model with itself, so it needs no base model and no prompt. No t
 pictures over, while many mirror and crop them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..core.calibration import Array
 from ..core.conditions import Conditions
 from ..core.latents import MIRRORED, UPSIDE_DOWN, planes
 from .restoration import (
+    LOST,
     TINY,
     Picture,
     RestorationStats,
@@ -28,6 +29,12 @@ from .restoration import (
 
 # Next to no ordinary picture lies so many deviations above the mirror images.
 KNOWN_DEVIATIONS = 3.0
+# A sound LoRA is surer of its pictures too, by knowing their subject: by up to so many deviations.
+LORA_ALLOWANCE = 3.5
+# A weakened LoRA's picture passes at this share of the deviations that the LoRA's copies had.
+WEAKENED_SHARE = 0.45
+# Of an ordinary restoration's error. A spread far below that, as on a plain ground, says little.
+FLOOR = 0.3
 
 
 def _both_ways(
@@ -39,11 +46,6 @@ def _both_ways(
     return list(zip(found, found[len(pictures) :], strict=False))
 
 
-def _gain(upright: Tensor, turned: Tensor) -> float:
-    """The log of how many times smaller the differences are. A plain ground adds to neither."""
-    return 2 * (cells(turned).sqrt().sum() / cells(upright).sqrt().sum()).log().item()
-
-
 def _shape_error(residual: Tensor, picture: Picture) -> Tensor:
     """Without the changes of colour and contrast, which high guidance makes in any copy."""
     own = planes(picture.latent, picture.attempt.request.conditions)
@@ -51,18 +53,31 @@ def _shape_error(residual: Tensor, picture: Picture) -> Tensor:
     return residual - own * (residual * own).sum() / (own.square().sum() + TINY)
 
 
-def _shape_gains(
-    pictures: Sequence[Picture], level: float, off: Collection[str] = ()
-) -> list[float]:
-    pairs = zip(pictures, _both_ways(pictures, level, off, [1]), strict=True)
-    return [_gain(*(_shape_error(x, picture) for x in pair)) for picture, pair in pairs]
+def _shape_gains(pictures: Sequence[Picture], levels: Mapping[str, Any]) -> list[list[float]]:
+    """The log of how many times smaller the error is upright, from heavy noise."""
+    gains = []
+    for picture, pair in zip(pictures, _both_ways(pictures, levels["heavy"], (), [1]), strict=True):
+        upright, turned = (cells(_shape_error(x, picture)).sqrt().sum() for x in pair)
+        gains.append([2 * (turned / upright).log().item()])
+    return gains
+
+
+def _spread_gains(
+    pictures: Sequence[Picture], levels: Mapping[str, Any], off: Collection[str] = ()
+) -> list[list[float]]:
+    """The same for the spread between two restorations from light noise: in all, and by cell."""
+    floor, gains = FLOOR * LOST["light"] * levels["variance"], []
+    for pair in _both_ways(pictures, levels["light"], off, (1, -1)):
+        upright, turned = (cells(x.diff(dim=0)) for x in pair)
+        by_cell = ((turned + floor) / (upright + floor)).log().mean()
+        gains.append([(turned.sum() / upright.sum()).log().item(), by_cell.item()])
+    return gains
 
 
 class UpsideDown(RestoringDetector):
-    """The measure is the gain in shape, from heavy noise.
+    """The calibrated model is judged by the gain in shape.
 
-    Any LoRA gains there by knowing its subject, and the base model's calibration can't allow for
-    that. So with a LoRA, the model must also be surer of the picture at two lower levels.
+    A sound LoRA gains as much in shape as one that copies, so LoRAs are judged by the spread.
     """
 
     name = "upside down"
@@ -73,25 +88,8 @@ class UpsideDown(RestoringDetector):
 
     def measure_pictures(self, pictures: Sequence[Picture]) -> Sequence[Sequence[float]]:
         lead = pictures[0].attempt
-        if lead.request.adapters:
-            return self._every_measure(pictures)
-        return [[x] for x in _shape_gains(pictures, self.settings(lead)["heavy"])]
-
-    def _every_measure(self, pictures: Sequence[Picture]) -> list[list[float]]:
-        levels = self.settings(pictures[0].attempt)
-        low, middle = (
-            [
-                [x.diff(dim=0) for x in pair]
-                for pair in _both_ways(pictures, levels[name], (), (1, -1))
-            ]
-            for name in ("low", "middle")
-        )
-        return [
-            [shape, (cells(turned) / cells(upright)).log().mean().item(), _gain(*spreads)]
-            for shape, (upright, turned), spreads in zip(
-                _shape_gains(pictures, levels["heavy"]), low, middle, strict=True
-            )
-        ]
+        gains = _spread_gains if lead.request.adapters else _shape_gains
+        return gains(pictures, self.settings(lead))
 
     def measure_ordinary(self, attempts: Sequence[Attempt]) -> Sequence[Tensor | None]:
         """A model that only copies would make copies ordinary, so it measures mirror images too."""
@@ -103,7 +101,9 @@ class UpsideDown(RestoringDetector):
         ]
         if len(pictures) != 2 * len(attempts):
             return [None] * len(attempts)
-        return list(torch.tensor(self._every_measure(pictures)).split(2))
+        levels = self.settings(attempts[0])
+        both = [torch.tensor(gains(pictures, levels)) for gains in (_shape_gains, _spread_gains)]
+        return list(torch.cat(both, 1).split(2))
 
     def fit(self, ordinary: Sequence[Tensor]) -> Any:
         mirrored = RestorationStats.of(np.array([x[1].tolist() for x in ordinary]))
@@ -111,26 +111,27 @@ class UpsideDown(RestoringDetector):
         return {"usual": asdict(RestorationStats.of(usual)), "mirrored": asdict(mirrored)}
 
     def score(self, measured: Tensor, state: Any) -> float:
-        """The lowest of the measures that were taken."""
-        taken, usual = measured.shape[-1], RestorationStats(**state["usual"])
-        standard = (measured.numpy() - usual.centre[:taken]) / usual.spread[:taken]
-        return float(standard.min(-1).max())
+        usual = RestorationStats(**state["usual"])
+        if measured.shape[-1] == 1:
+            return float(usual.standardise(measured.numpy())[:, 0].max())
+        spreads = (measured.numpy() - usual.centre[1:]) / usual.spread[1:]
+        return float(spreads.min(-1).max()) - LORA_ALLOWANCE
 
     def score_ordinary(self, measured: Tensor, state: Any) -> float:
-        """The highest, so that one limit holds for each measure."""
+        """The higher of the two ways, so that one limit holds for both."""
         row = _uncopied(measured, RestorationStats(**state["mirrored"]))
-        return float(RestorationStats(**state["usual"]).standardise(row).max())
+        shape, *spreads = RestorationStats(**state["usual"]).standardise(row)
+        return float(max(shape, min(spreads)))
 
     def read(self, attempts: Sequence[Attempt]) -> Sequence[Reading | None]:
-        """A weakened LoRA's picture is judged at the strength asked for, where any blend of the
-        training pictures scores somewhat. It passes at half of what that LoRA's copies scored.
-        """
+        """A weakened LoRA is judged at the strength asked for, and has lost its allowance."""
         readings = []
         for attempt, reading in zip(attempts, super().read(attempts), strict=True):
             whole = (x.reading for x in attempt.rejected if not x.plan.strengths)
-            copies = [x.score for x in whole if x.among == self.key]
+            copies = [x.score + LORA_ALLOWANCE for x in whole if x.among == self.key]
             if reading and copies and attempt.plan.strengths:
-                reading = replace(reading, limit=min(copies) / 2)
+                score, limit = reading.score + LORA_ALLOWANCE, WEAKENED_SHARE * min(copies)
+                reading = replace(reading, score=score, limit=limit)
             readings.append(reading)
         return readings
 
@@ -148,13 +149,13 @@ def _uncopied(pair: Tensor, mirrored: RestorationStats) -> Array:
 
 
 def knowledge(picture: Picture, off: Collection[str] = ()) -> float:
-    """The picture's gain in shape, with those LoRAs off."""
+    """The picture's gain in spread, with those LoRAs off."""
     attempt, limits = picture.attempt, picture.attempt.thresholds
     if limits and DEFAULT.key in limits.detectors:
         levels = DEFAULT.settings(attempt)
     else:
         levels = DEFAULT.choose([variances(attempt, picture.latent)])
-    return _shape_gains([picture], levels["heavy"], off)[0]
+    return _spread_gains([picture], levels, off)[0][0]
 
 
 DEFAULT = UpsideDown()
