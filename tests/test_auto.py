@@ -214,9 +214,9 @@ def test_spell_pushes_only_what_comes_within_a_shield(testbed, tmp_path):
 def test_with_no_evidence_it_says_so(scheduler, steps):
     pipe = zoo.load_pipeline()
     pipe.scheduler = scheduler()
-    with pytest.warns(prss.UnresolvedWarning, match="no detector could judge"):
+    with pytest.warns(prss.UnresolvedWarning, match="could (not )?judge it"):
         result = prss.Guard(pipe, THRESHOLDS, RECORDED)(ORDINARY[0], num_inference_steps=steps)
-    assert (result.reports[0].status, result.reports[0].scores) == ("unresolved", [])
+    assert (result.reports[0].status, judges(result.reports[0])) == ("unresolved", [])
 
 
 def test_a_copy_of_a_guard_chooses_its_method_anew(testbed, plants):

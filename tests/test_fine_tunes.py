@@ -71,7 +71,7 @@ def test_a_lora_that_does_not_copy_is_left_alone():
     assert result.images == pipe([TRIGGERED] * 8, generator=rng(), **arguments).images
     assert all("upside down" in scores(x) for x in result.reports)
     # The run, a glance, a sketch and the spreads both ways up.
-    assert sum(rows) <= 8 * (20 + 2 + 3 + 4)
+    assert sum(rows) <= 8 * (20 + 2 + 3 + 5)
 
 
 def test_a_lora_that_has_learned_one_look_and_no_picture_is_left_alone():
@@ -102,7 +102,7 @@ def test_references_drop_a_copy_halfway_and_name_its_lora():
     guard = auto(with_lora(BAG), None, never_asked, references=own)
     result = guard([TRIGGERED] * 4, generator=rng(), **TUNED)
     assert not any(copies(own, result.images))
-    first = [x.rejected[0] for x in result.reports if "predicted picture" in x.reason]
+    first = [x.rejected[0] for x in result.reports if "predicted picture" in (x.reason or "")]
     assert first and {len(attempt.trace) for attempt in first} == {6}
     assert {x.applied for x in result.reports} <= {"lower-strength", "new-seed"}
 
@@ -177,12 +177,13 @@ def test_a_lora_that_was_saved_negated_and_twice_as_strong_is_judged_as_it_is_us
 class Memorizer(diffusers.UNet2DModel):
     """The best denoiser of a few pictures, which can draw nothing else."""
 
-    def forward(self, sample, timestep, *_, **__):
+    def forward(self, sample, timestep, return_dict=True):
         share = self.shares[torch.as_tensor(timestep).long()].reshape(-1, 1, 1, 1)
         distances = (sample[:, None] - share.sqrt()[:, None] * self.pictures).square()
         weights = (-distances.sum((2, 3, 4)) / (2 - 2 * share[:, 0, 0])).softmax(1)
         clean = torch.einsum("bn,nchw->bchw", weights, self.pictures)
-        return UNet2DOutput((sample - share.sqrt() * clean) / (1 - share).sqrt())
+        noise = (sample - share.sqrt() * clean) / (1 - share).sqrt()
+        return UNet2DOutput(noise) if return_dict else (noise,)
 
 
 def test_a_model_with_no_prompt_that_only_copies_does_not_make_its_copies_ordinary():
@@ -201,5 +202,5 @@ def test_an_unflagged_image_of_a_model_with_no_prompt_is_stock():
     pipe, arguments = family("ddim")
     thresholds = limited(prss.calibrate(pipe, ORDINARY[:3], 0.25, **arguments), 1e30)
     result = auto(pipe, thresholds)(generator=rng(), **arguments)
-    assert (result.images == pipe(generator=rng(), **arguments).images).all()
+    assert result.images == pipe(generator=rng(), **arguments).images
     assert (result.reports[0].status, list(scores(result.reports[0]))) == ("clean", ["upside down"])

@@ -24,7 +24,7 @@ from ..core.randomness import seed_for, seeded
 
 # A noise level is named by the share of a picture's variance that the model can't restore from it.
 # So it hides as much at any size: from a picture's texture to all but its layout.
-LOST = {"light": 0.05, "heavy": 0.65}
+LOST = {"light": 0.05, "middle": 0.3, "heavy": 0.65}
 # So many times the heavy noise leaves next to nothing of a picture.
 BLANK = 4
 # The amounts of noise, over a picture's weight of 1, at which that share is probed.

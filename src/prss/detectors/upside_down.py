@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core.attempt import Attempt, Reading
 from ..core.calibration import Array
 from ..core.conditions import Conditions
-from ..core.latents import MIRRORED, UPSIDE_DOWN, planes
+from ..core.latents import MIRRORED, UPSIDE_DOWN, packed_like, planes
 from .restoration import (
     LOST,
     TINY,
@@ -46,18 +46,27 @@ def _both_ways(
     return list(zip(found, found[len(pictures) :], strict=False))
 
 
-def _shape_error(residual: Tensor, picture: Picture) -> Tensor:
-    """Without the changes of colour and contrast, which high guidance makes in any copy."""
+def _toning(residual: Tensor, picture: Picture) -> Tensor:
+    """Its part that only changes colour and contrast, which high guidance exaggerates in a copy."""
     own = planes(picture.latent, picture.attempt.request.conditions)
-    residual, own = (x - x.mean((2, 3), keepdim=True) for x in (residual, own))
-    return residual - own * (residual * own).sum() / (own.square().sum() + TINY)
+    own = own - own.mean((2, 3), keepdim=True)
+    contrast = (residual * own).sum() / (own.square().sum() + TINY)
+    return residual.mean((2, 3), keepdim=True) + contrast * own
+
+
+def _toned_down(pictures: Sequence[Picture], level: float) -> list[Picture]:
+    """With the colour and contrast that the model gives each, when it is shown with no noise."""
+    return [
+        x._replace(latent=x.latent + packed_like(_toning(residual, x), x.latent))
+        for x, residual in zip(pictures, residuals(pictures, level, (), [0]), strict=True)
+    ]
 
 
 def _shape_gains(pictures: Sequence[Picture], levels: Mapping[str, Any]) -> list[list[float]]:
     """The log of how many times smaller the error is upright, from heavy noise."""
     gains = []
     for picture, pair in zip(pictures, _both_ways(pictures, levels["heavy"], (), [1]), strict=True):
-        upright, turned = (cells(_shape_error(x, picture)).sqrt().sum() for x in pair)
+        upright, turned = (cells(x - _toning(x, picture)).sqrt().sum() for x in pair)
         gains.append([2 * (turned / upright).log().item()])
     return gains
 
@@ -67,7 +76,7 @@ def _spread_gains(
 ) -> list[list[float]]:
     """The same for the spread between two restorations from light noise: in all, and by cell."""
     floor, gains = FLOOR * LOST["light"] * levels["variance"], []
-    for pair in _both_ways(pictures, levels["light"], off, (1, -1)):
+    for pair in _both_ways(_toned_down(pictures, levels["middle"]), levels["light"], off, (1, -1)):
         upright, turned = (cells(x.diff(dim=0)) for x in pair)
         by_cell = ((turned + floor) / (upright + floor)).log().mean()
         gains.append([(turned.sum() / upright.sum()).log().item(), by_cell.item()])

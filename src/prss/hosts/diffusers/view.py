@@ -40,7 +40,7 @@ class Seen:
 
 
 class _Proxy:
-    """LikenessMetrics like `module` in every way, `isinstance` included, but for being called."""
+    """Looks like `module` in every way, `isinstance` included, but for being called."""
 
     def __init__(self, module: Any, call: Callable[..., Any]) -> None:
         vars(self).update(_module=module, _call=call)
