@@ -102,11 +102,13 @@ def surface():
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
             is_class = inspect.isclass(thing)
-            plain = not callable(thing) or (is_class and issubclass(thing, BaseException))
+            plain = issubclass(thing, BaseException) if is_class else not inspect.isfunction(thing)
             names[path] = None if plain else _parameters(thing)
             if is_class and not plain:
                 for member, value in inspect.getmembers(thing):
-                    if not member.startswith("_") and inspect.isroutine(value):
+                    if not member.startswith("_") and (
+                        inspect.isfunction(value) or inspect.ismethod(value)
+                    ):
                         names[f"{path}.{member}"] = _parameters(value)
                     elif not member.startswith("_"):
                         names[f"{path}.{member}"] = None

@@ -228,15 +228,17 @@ def test_a_copy_of_a_guard_chooses_its_method_anew(testbed, plants):
 
 
 @pytest.mark.parametrize("key", ["picture", "glance", "sketch", "upside down", "evidence"])
-@pytest.mark.parametrize("change", [{"spread": [0]}, {"centre": [math.nan]}, {"centre": []}, None])
+@pytest.mark.parametrize(
+    "change", [{"spread": [0]}, {"centre": [math.nan]}, {"centre": []}, [math.nan], []]
+)
 def test_a_damaged_file_cannot_pass_everything(testbed, tmp_path, key, change):
     limited(THRESHOLDS, 1e30).save(path := tmp_path / "thresholds.json")
     document = json.loads(path.read_text())
     own = document["entries"][0]["detectors"][key]
-    if change:
+    if isinstance(change, dict):
         own["state"].get("usual", own["state"]).update(change)
     else:
-        own["scores"] = [math.nan]
+        own["scores"] = change
     path.write_text(json.dumps(document))
     with pytest.raises(prss.ThresholdsError):
         auto(testbed, prss.Thresholds.load(path))(ORDINARY[0], num_inference_steps=10)

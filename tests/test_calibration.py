@@ -20,18 +20,28 @@ PROMPTS = read_prompts(ORDINARY_PROMPTS)
 SHORT = {"num_inference_steps": 3}
 
 
+def small():
+    """At 8 px, since a calibration takes some thirty evaluations a prompt."""
+    (pipe := tiny.sd()).unet.register_to_config(sample_size=8)
+    return pipe
+
+
+@pytest.fixture
+def pipe():
+    return small()
+
+
 @pytest.fixture(scope="module")
 def calibrated():
-    return prss.calibrate(tiny.sd(), PROMPTS[:39], 0.2, batch_size=20, **SHORT)
+    return prss.calibrate(small(), PROMPTS[:39], 0.2, batch_size=20, **SHORT)
 
 
-@pytest.mark.parametrize("method", ["ss", "watch"])
-def test_other_prompts_are_flagged_at_about_the_rate_asked_for(pipe, method):
-    settings = SHORT | {"height": 8, "width": 8}
-    thresholds = prss.calibrate(pipe, PROMPTS[::2], 0.2, batch_size=64, **settings)
-    guarded = guard(pipe, thresholds, method=method, max_attempts=1)
-    reports = guarded(PROMPTS[1::2], generator=rng(), output_type="latent", **settings).reports
-    assert 0.1 < sum(report.flagged for report in reports) / len(reports) < 0.3
+def test_other_prompts_are_flagged_at_about_the_rate_asked_for(pipe):
+    thresholds = prss.calibrate(pipe, PROMPTS[::2], 0.2, batch_size=64, **SHORT)
+    for method in ("ss", "watch"):
+        guarded = guard(pipe, thresholds, method=method, max_attempts=1)
+        reports = guarded(PROMPTS[1::2], generator=rng(), output_type="latent", **SHORT).reports
+        assert 0.1 < sum(report.flagged for report in reports) / len(reports) < 0.3, method
 
 
 def test_the_batch_size_does_not_change_the_result(pipe, calibrated):
@@ -72,7 +82,7 @@ def test_an_interrupted_calibration_resumes(pipe, calibrated, tmp_path):
     assert resumed.detectors.keys() == calibrated.detectors.keys()
     for key, own in resumed.detectors.items():
         assert own.scores == pytest.approx(calibrated.detectors[key].scores, abs=0.02), key
-    assert set(rows) == {19, 2 * 19}
+    assert rows[:3] == [2 * 19] * 3 and max(rows) == 2 * 19
 
 
 def test_a_model_is_calibrated_once(pipe):
@@ -193,11 +203,11 @@ def test_loras_are_recorded_and_a_mismatch_is_caught(pipe, calibrated):
     add_lora(pipe)
     with_lora = prss.calibrate(pipe, PROMPTS[:4], 0.2, **SHORT)
     assert guard(pipe, with_lora)(PROMPT, **SHORT).reports[0].flag == with_lora.flag
-    add_lora(other := tiny.sd(), seed=1)
+    add_lora(other := small(), seed=1)
     half = {"cross_attention_kwargs": {"scale": 0.5}}
     misfits = [
         (pipe, calibrated, {}),
-        (tiny.sd(), with_lora, {}),
+        (small(), with_lora, {}),
         (other, with_lora, {}),
         (pipe, with_lora, half),
     ]
@@ -210,12 +220,12 @@ def test_loras_are_recorded_and_a_mismatch_is_caught(pipe, calibrated):
 
 
 def test_one_file_covers_several_sizes(pipe, calibrated, tmp_path):
-    size = SHORT | {"height": 8, "width": 8}
-    small = prss.calibrate(pipe, PROMPTS[:4], 0.2, **size)
-    calibrated.merge(replace(small, flag=123)).merge(small).save(tmp_path / "both.json")
+    size = SHORT | {"height": 16, "width": 16}
+    large = prss.calibrate(pipe, PROMPTS[:4], 0.2, **size)
+    calibrated.merge(replace(large, flag=123)).merge(large).save(tmp_path / "both.json")
     guarded = guard(pipe, prss.Thresholds.load(tmp_path / "both.json"))
     assert guarded(PROMPT, **SHORT).reports[0].flag == calibrated.flag
-    assert guarded(PROMPT, **size).reports[0].flag == small.flag < calibrated.flag
+    assert guarded(PROMPT, **size).reports[0].flag == large.flag > calibrated.flag
 
 
 @pytest.mark.parametrize(
@@ -259,6 +269,7 @@ def test_tensors_that_print_alike_do_not_share_a_checkpoint(pipe, tmp_path):
 
     def scores(latents, checkpoint):
         settings = SHORT | {"batch_size": 1, "checkpoint": checkpoint, "latents": latents}
+        settings |= {"height": 16, "width": 16}
         return prss.calibrate(pipe, PROMPTS[:2], 0.5, **settings).scores
 
     assert scores(one, tmp_path) != scores(other, tmp_path) == scores(other, None)

@@ -140,7 +140,7 @@ def test_a_single_file_checkpoint(pipe):
 
     save_single_file(pipe, "model.safetensors")
     tiny.NEVER.save("never.json")
-    options = "--model-config", TINY, "--thresholds", "never.json", "--steps", 2
+    options = "--model-config", TINY, "--thresholds", "never.json", "--method", "prss", "--steps", 2
     run("generate", "a boat", "--model", "model.safetensors", *options)
     expected = pipe("a boat", generator=tiny.rng(), num_inference_steps=2).images[0]
     assert np.allclose(Image.open("prss-output/00000.png"), expected, atol=1)

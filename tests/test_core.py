@@ -61,16 +61,27 @@ def test_what_no_detector_looked_at_is_never_clean():
     assert (report.status, report.flagged, report.scores) == ("unresolved", False, [])
 
 
-def test_a_needed_detector_that_could_not_look_leaves_no_image_clean():
+@pytest.mark.parametrize(
+    ("glance", "status"), [(None, "unresolved"), (98, "unresolved"), (9, "clean")]
+)
+def test_a_needed_detector_that_could_not_look_leaves_no_image_clean(glance, status):
+    class Glance(Detector):
+        name = "glance"
+
+        def measure(self, attempt):
+            return glance
+
     class Blind(Detector):
-        name = "blind"
+        name, prefilter = "blind", Glance()
 
         def measure(self, attempt):
             return None
 
-    thresholds = replace(THRESHOLDS, detectors={"blind": Calibration(scores=range(99))})
+    thresholds = replace(
+        THRESHOLDS, detectors=dict.fromkeys(["blind", "glance"], Calibration(scores=range(99)))
+    )
     (report,) = treated(Scripted([steady(1)]), Method([FirstStep(), Blind()], []), thresholds, {})
-    assert (report.status, report.notes) == ("unresolved", ["blind could not judge it"])
+    assert (report.status, "blind could not judge it" in report.notes) == (status, glance != 9)
 
 
 def test_the_search_takes_the_first_under_the_flag_or_else_the_lowest():

@@ -336,7 +336,7 @@ def test_references_alone_redraw_a_match_from_another_seed(name, tmp_path):
 
 def test_a_model_with_no_prompt_has_no_guidance_to_judge():
     pipe, _ = family("ddpm")
-    for attempt in (prss.Guard, prss.calibrate, lambda x: guard(x), lambda x: prss.scan(x, ["a"])):
+    for attempt in (guard, lambda x: prss.scan(x, ["a"])):
         with pytest.raises(prss.UnsupportedError, match=r"no prompt.*references"):
             attempt(pipe)
 

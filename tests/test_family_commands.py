@@ -74,7 +74,7 @@ def test_calibrate_scan_generate_and_audit(name):
     assert sum(share for _, share in line["words"]) == pytest.approx(1, abs=0.01)
 
     tiny.NEVER.save("never.json")
-    run("generate", PROMPT, *options, "--thresholds", "never.json", "--seed", 3)
+    run("generate", PROMPT, *options, "--thresholds", "never.json", "--method", "prss", "--seed", 3)
     assert np.array_equal(
         Image.open("prss-output/00000.png"), picture_of(pipe, arguments, 3, PROMPT)
     )

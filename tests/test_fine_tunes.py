@@ -104,7 +104,7 @@ def test_references_drop_a_copy_halfway_and_name_its_lora():
     assert not any(copies(own, result.images))
     first = [x.rejected[0] for x in result.reports if "predicted picture" in (x.reason or "")]
     assert first and {len(attempt.trace) for attempt in first} == {6}
-    assert {x.applied for x in result.reports} <= {"lower-strength", "new-seed"}
+    assert {x.applied for x in result.reports if x.flagged} <= {"lower-strength", "new-seed"}
 
 
 def test_the_command_line_needs_no_new_thresholds_and_keeps_a_files_trigger(tmp_path):

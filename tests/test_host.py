@@ -181,7 +181,9 @@ def test_the_alignment_of_a_packed_latent_is_that_of_the_same_one_unpacked():
 def test_delayed_guidance_may_wait_until_the_last_step(pipe):
     for waits, status in ((3, "mitigated"), (4, "unresolved")):
         plan = Plan("wait", rule=lambda _, seen, waits=waits: 0 if len(seen) > waits else None)
-        preset = replace(prss.methods.METHODS["delayed-guidance"], remedies=[lambda _, x=plan: [x]])
+        preset = replace(
+            prss.methods.METHODS["delayed-guidance"], remedies=[lambda *_, x=plan: [x]]
+        )
         prss.methods.METHODS["delayed-guidance"] = preset
         report = guard(pipe, ALWAYS, method="delayed-guidance")(PROMPT, **SHORT).reports[0]
         assert report.status == status

@@ -151,7 +151,7 @@ def test_a_quantised_denoiser_is_guarded_with_its_base_models_thresholds(quantis
     )
     guarded = prss.Guard(pipe, testbed.load_thresholds(), testbed.load_paraphraser())
     images = [
-        call(prompt, generator=rng(), num_inference_steps=10).images[0] for call in (pipe, guarded)
+        call(prompt, generator=rng(), num_inference_steps=20).images[0] for call in (pipe, guarded)
     ]
     assert [match.similarity > 0.8 for match in plants.nearest(images)] == [True, False]
 
@@ -199,7 +199,7 @@ def test_lycoris_adapters_in_a_live_pipeline_count_as_loras(pipe, config):
         guard(pipe, thresholds, method="prss")(PROMPT, **SHORT)
     stock = pipe(PROMPT, generator=rng(), **SHORT).images
     (report,) = guard(pipe, thresholds)(PROMPT, generator=rng(), **SHORT).reports
-    assert "lora" in [x.detector for x in report.scores]
+    assert "upside down" in [x.detector for x in report.scores] and report.evidence is None
     assert torch.equal(guard(pipe, NEVER)(PROMPT, generator=rng(), **SHORT).images, stock)
 
 
@@ -223,7 +223,7 @@ def test_each_rank_gets_its_own_gpu_and_its_language_model_follows(four_gpus):
         ("cuda:3", False),
         ("cuda:0", True),
     ]
-    assert prss.Guard(tiny.sd(), NEVER).paraphraser.device == "cpu"
+    assert prss.Guard(tiny.sd(), NEVER, method="prss").paraphraser.device == "cpu"
 
 
 @pytest.mark.parametrize("fits", [True, False])

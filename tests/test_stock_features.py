@@ -78,7 +78,9 @@ def test_generators_end_where_stock_leaves_them(pipe, own_generator):
         images = call(PROMPT, generator=generator, **SHORT).images
         return images, torch.rand(1, generator=generator)
 
-    images, after = run(prss.Guard(pipe, ALWAYS, noisy, signal="masked", on_unresolved="ignore"))
+    images, after = run(
+        prss.Guard(pipe, ALWAYS, noisy, "prss", signal="masked", on_unresolved="ignore")
+    )
     assert after == run(pipe)[1]
     assert relative_error(images, oracle.prss_loop(pipe, PROMPT, LOW, ALWAYS, 4, rng())[0]) < 1e-4
 
@@ -251,7 +253,7 @@ def test_clean_calls_go_on_while_one_waits_for_its_paraphraser(pipe):
         waiting.set()
         return [LOW] if answered.wait(60) else []
 
-    guarded = prss.Guard(pipe, ALWAYS, slow, on_unresolved="ignore")
+    guarded = prss.Guard(pipe, ALWAYS, slow, "prss", on_unresolved="ignore")
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(guarded, PROMPT, generator=rng(), **SHORT)
         waiting.wait(60)

@@ -1,5 +1,6 @@
 """The guard: a diffusers pipeline that notices when it is about to copy, and steers away."""
 
+import logging
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from .core.loop import MAX_ATTEMPTS
 from .core.reports import Result
 from .core.rewording import MAX_CANDIDATES, Paraphraser
 from .core.thresholds import Limits
+from .detectors.upside_down import UpsideDown
 from .hosts.diffusers.host import DiffusersHost
 from .methods import AUTO, BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
 from .paraphrasers.local import LocalParaphraser
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 
 PUBLISHED = Thresholds(flag=1.84, ramp_start=3, ramp_end=5)
 PUBLISHED_SIZE = (512, 512)
+
+logger = logging.getLogger("prss")
 
 
 class _Chosen(str):
@@ -66,6 +70,11 @@ def check_method(method: str, signal: str, thresholds: Thresholds | None) -> Non
             f"These thresholds were not calibrated for the method {method}. They still serve the "
             "method that they were made for, if you name it.",
             calibration_command(getattr(entries[0].conditions, "model", "MODEL"), signal),
+        )
+    if method == AUTO and any(UpsideDown.name not in x.detectors for x in entries):
+        logger.warning(
+            "These thresholds guard a base model. If this is a merged checkpoint or a full "
+            "fine-tune, they miss its copies: calibrate again."
         )
 
 

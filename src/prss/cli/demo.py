@@ -40,7 +40,7 @@ def demo(
         str, typer.Option(help="The demo knows the testbed's training set only.")
     ] = testbed.NAME,
     thresholds: Annotated[Path | None, typer.Option(help="Default: the testbed's own.")] = None,
-    method: Annotated[str | None, typer.Option(help="Default: the strongest.")] = None,
+    method: Annotated[str | None, typer.Option(help="Default: auto.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, max=999, help="Default: 20.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**53, help="Decides every noise.")] = 0,
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder to add to.")] = Path(

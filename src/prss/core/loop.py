@@ -8,6 +8,7 @@ import numpy as np
 from .attempt import Attempt, History, Reading
 from .case import Case
 from .detector import Detector, Method
+from .equations import finite
 from .errors import UnsupportedError
 from .frame import Frame
 from .host import Output
@@ -62,7 +63,7 @@ def _readings(detector: Detector, seen: Mapping[Case, Attempt]) -> Iterator[tupl
     asked = {case: attempt for case, attempt in seen.items() if detector.applies(attempt)}
     if prefilter := detector.prefilter:
         for case, reading in list(_readings(prefilter, asked)):
-            case.record(prefilter.name, Reading(reading.score))
+            case.record(prefilter.name, Reading(reading.score, reading.among))
             if not _is_unusual(reading, asked[case]):
                 del asked[case]
     if asked:
@@ -78,6 +79,7 @@ def _is_unusual(reading: Reading, attempt: Attempt) -> bool:
 
 
 def _limited(reading: Reading, attempt: Attempt) -> Reading:
+    finite(reading.score)
     if name := reading.among:
         rarity = attempt.limits.budget(name, attempt.budget).rarity(name, reading.score)
         limit = max(attempt.limit(name), -np.inf if reading.limit is None else reading.limit)
@@ -86,9 +88,14 @@ def _limited(reading: Reading, attempt: Attempt) -> Reading:
     return replace(reading, limit=reading.retry_limit) if stricter else reading
 
 
+def _has_looked(detector: Detector, attempt: Attempt) -> bool:
+    glance = attempt.readings.get(detector.prefilter.name) if detector.prefilter else None
+    return detector.name in attempt.readings or bool(glance and not _is_unusual(glance, attempt))
+
+
 def _keep(case: Case, output: Output, needed: Sequence[Detector]) -> None:
     attempt, notes = case.attempt, case.history.notes
-    blind = [x.name for x in needed if not any(y.name in attempt.readings for y in x.parts())]
+    blind = [x.name for x in needed if not _has_looked(x, attempt)]
     if output.blacked_out:
         notes.append("the image is all black, as a safety checker or an overflow leaves it")
     elif not case.unguarded or (blind and not case.gave_up):

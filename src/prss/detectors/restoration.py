@@ -96,11 +96,8 @@ class RestoringDetector(Detector):
 
     def probe(self, attempts: Sequence[Attempt]) -> Sequence[Tensor | None]:
         """Upside down and with no prompt, a picture is new even to a model that only copies."""
-        probed: list[Tensor | None] = []
-        for attempt in attempts:
-            latent = attempt.latent
-            probed.append(None if latent is None else variances(attempt, latent))
-        return probed
+        drawn = [Picture(x, x.latent, "") for x in attempts if x.latent is not None]
+        return variances(drawn) if len(drawn) == len(attempts) else [None] * len(attempts)
 
     def choose(self, probed: Sequence[Tensor]) -> Mapping[str, Any]:
         variance, *errors = torch.stack(list(probed)).mean(0).tolist()
@@ -136,13 +133,17 @@ class RestoringDetector(Detector):
         return float(RestorationStats(**state).score(measured.numpy()).max())
 
 
-def variances(attempt: Attempt, latent: Tensor) -> Tensor:
-    """Of the picture about its mean colour, and of its restoration's error at each of `SIGMAS`."""
-    picture, request = Picture(attempt, latent, "", UPSIDE_DOWN), attempt.request
-    errors = (residuals([picture], x / (1 + x), request.adapters, [1])[0] for x in SIGMAS.tolist())
-    own = planes(latent, request.conditions)
-    spread = own - own.mean((2, 3), keepdim=True)
-    return torch.stack([x.square().mean().cpu() for x in (spread, *errors)]) + TINY
+def variances(pictures: Sequence[Picture]) -> list[Tensor]:
+    """Of each about its mean colour, and of its restoration's error at each of `SIGMAS`."""
+    request = pictures[0].attempt.request
+    turned = [x._replace(prompt="", axes=UPSIDE_DOWN) for x in pictures]
+    upright = (planes(x.latent, request.conditions) for x in pictures)
+    spreads = [x - x.mean((2, 3), keepdim=True) for x in upright]
+    errors = [residuals(turned, x / (1 + x), request.adapters, [1]) for x in SIGMAS.tolist()]
+    return [
+        torch.stack([x.square().mean().cpu() for x in own]) + TINY
+        for own in zip(spreads, *errors, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,10 @@ from .restoration import (
 
 # Next to no ordinary picture lies so many deviations above the mirror images.
 KNOWN_DEVIATIONS = 3.0
+# Where this share of a calibration's pictures does, none of them can be taken for ordinary.
+MOSTLY_KNOWN = 0.25
 # A sound LoRA is surer of its pictures too, by knowing their subject: by up to so many deviations.
-LORA_ALLOWANCE = 3.5
+LORA_ALLOWANCE = 2.5
 # A weakened LoRA's picture passes at this share of the deviations that the LoRA's copies had.
 WEAKENED_SHARE = 0.45
 # Of an ordinary restoration's error. A spread far below that, as on a plain ground, says little.
@@ -101,23 +103,28 @@ class UpsideDown(RestoringDetector):
         return gains(pictures, self.settings(lead))
 
     def measure_ordinary(self, attempts: Sequence[Attempt]) -> Sequence[Tensor | None]:
-        """A model that only copies would make copies ordinary, so it measures mirror images too."""
-        pictures = [
-            Picture(attempt, latent, attempt.first.prompt, axes)
-            for attempt in attempts
-            if (latent := attempt.latent) is not None
-            for axes in ((), MIRRORED)
-        ]
-        if len(pictures) != 2 * len(attempts):
+        """A model that copies would make copies ordinary, so each picture has two controls.
+
+        The rows are the picture, its mirror image, and that with the shape of the split picture.
+        """
+        own = [Picture(x, x.latent, x.first.prompt) for x in attempts if x.latent is not None]
+        if len(own) < len(attempts):
             return [None] * len(attempts)
         levels = self.settings(attempts[0])
+        pictures = [x._replace(axes=axes) for x in own for axes in ((), MIRRORED)]
         both = [torch.tensor(gains(pictures, levels)) for gains in (_shape_gains, _spread_gains)]
-        return list(torch.cat(both, 1).split(2))
+        rows = torch.cat(both, 1).unflatten(0, (-1, 2))[:, [0, 1, 1]]
+        rows[:, 2, :1] = torch.tensor(_shape_gains(list(map(_split, own)), levels))
+        return list(rows)
 
     def fit(self, ordinary: Sequence[Tensor]) -> Any:
-        mirrored = RestorationStats.of(np.array([x[1].tolist() for x in ordinary]))
-        usual = np.array([_uncopied(x, mirrored) for x in ordinary])
-        return {"usual": asdict(RestorationStats.of(usual)), "mirrored": asdict(mirrored)}
+        runs = torch.stack(list(ordinary)).numpy()
+        mirrored = RestorationStats.of(runs[:, 1])
+        state: dict[str, Any] = {"mirrored": asdict(mirrored)}
+        if np.mean([_is_known(run, state) for run in runs]) > MOSTLY_KNOWN:
+            state["copies"] = True
+        usual = np.array([_uncopied(run, state) for run in runs])
+        return state | {"usual": asdict(RestorationStats.of(usual))}
 
     def score(self, measured: Tensor, state: Any) -> float:
         usual = RestorationStats(**state["usual"])
@@ -128,9 +135,9 @@ class UpsideDown(RestoringDetector):
 
     def score_ordinary(self, measured: Tensor, state: Any) -> float:
         """The higher of the two ways, so that one limit holds for both."""
-        row = _uncopied(measured, RestorationStats(**state["mirrored"]))
+        row = _uncopied(measured.numpy(), state)
         shape, *spreads = RestorationStats(**state["usual"]).standardise(row)
-        return float(max(shape, min(spreads)))
+        return float(shape if "copies" in state else max(shape, min(spreads)))
 
     def read(self, attempts: Sequence[Attempt]) -> Sequence[Reading | None]:
         """A weakened LoRA is judged at the strength asked for, and has lost its allowance."""
@@ -139,8 +146,9 @@ class UpsideDown(RestoringDetector):
             whole = (x.reading for x in attempt.rejected if not x.plan.strengths)
             copies = [x.score + LORA_ALLOWANCE for x in whole if x.among == self.key]
             if reading and copies and attempt.plan.strengths:
-                score, limit = reading.score + LORA_ALLOWANCE, WEAKENED_SHARE * min(copies)
-                reading = replace(reading, score=score, limit=limit)
+                first = attempt.limits.limit(self.key, attempt.budget) + LORA_ALLOWANCE
+                limit = min(WEAKENED_SHARE * min(copies), first)
+                reading = replace(reading, score=reading.score + LORA_ALLOWANCE, limit=limit)
             readings.append(reading)
         return readings
 
@@ -151,19 +159,28 @@ class UpsideDown(RestoringDetector):
         )
 
 
-def _uncopied(pair: Tensor, mirrored: RestorationStats) -> Array:
-    """The mirror image stands in for a picture that the model knows far better."""
-    own, control = pair.double().numpy()
-    return np.asarray(control if mirrored.standardise(own)[0] > KNOWN_DEVIATIONS else own)
+def _split(picture: Picture) -> Picture:
+    """With its left and right halves swapped. A mirror leaves a symmetric copy as it was."""
+    own = planes(picture.latent, picture.attempt.request.conditions)
+    return picture._replace(latent=packed_like(own.roll(own.shape[-1] // 2, -1), picture.latent))
+
+
+def _is_known(run: Array, state: Any) -> bool:
+    return bool(RestorationStats(**state["mirrored"]).standardise(run[0])[0] > KNOWN_DEVIATIONS)
+
+
+def _uncopied(run: Array, state: Any) -> Array:
+    """The picture's own measures, or those of the control that stands in for it."""
+    return np.asarray(run[2 if "copies" in state else int(_is_known(run, state))])
 
 
 def knowledge(picture: Picture, off: Collection[str] = ()) -> float:
     """The picture's gain in spread, with those LoRAs off."""
-    attempt, limits = picture.attempt, picture.attempt.thresholds
+    limits = picture.attempt.thresholds
     if limits and DEFAULT.key in limits.detectors:
-        levels = DEFAULT.settings(attempt)
+        levels = DEFAULT.settings(picture.attempt)
     else:
-        levels = DEFAULT.choose([variances(attempt, picture.latent)])
+        levels = DEFAULT.choose(variances([picture]))
     return _spread_gains([picture], levels, off)[0][0]
 
 

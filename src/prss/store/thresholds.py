@@ -59,6 +59,8 @@ def _fields(entry: dict[str, Any]) -> dict[str, Any]:
         conditions["loras"] = [Lora(**_tuples(lora)) for lora in conditions["loras"]]
         entry["conditions"] = Conditions(**_tuples(conditions))
     detectors = {name: Calibration(**own) for name, own in entry["detectors"].items()}
+    if empty := [name for name, own in detectors.items() if not own.scores]:
+        raise ValueError(f"the detector {empty[0]!r} has no scores")
     return _tuples(entry) | {"detectors": detectors}
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from os.path import realpath
@@ -113,18 +113,21 @@ class _Audit:
         ):
             return Thresholds.load(saved)
         logger.warning("With no thresholds, the audit first calibrates on our ordinary prompts.")
-        settings: dict[str, Any] = {"seed": model.seed, "batch_size": self.counts["batch_size"]}
         with self.job.lock("preparing"):
-            thresholds = calibrate_on(
-                model.pipe,
-                read_prompts(ordinary_prompts(model)),
-                references=self.known,
-                checkpoint=self.job.folder / "calibrating",
-                **settings | model.arguments,
-            )
+            thresholds = self._calibrated(model)
             if not self.job.has_begun("scanning"):
                 thresholds.save(self.job.folder / "thresholds.json")
         return thresholds
+
+    def _calibrated(self, model: Model) -> Thresholds:
+        settings: dict[str, Any] = {"seed": model.seed, "batch_size": self.counts["batch_size"]}
+        return calibrate_on(
+            model.pipe,
+            read_prompts(ordinary_prompts(model)),
+            references=self.known,
+            checkpoint=self.job.folder / "calibrating",
+            **settings | model.arguments,
+        )
 
     def alone(self, model: Model, looks: LikenessMetrics | None) -> tuple[Findings, str | None]:
         """One setting, whose copies are also shown guarded. Gives the guard's method too."""
@@ -137,10 +140,14 @@ class _Audit:
         method = self.job.settings().get("method") if self.job.has_begun("*") else None
         guarding = partial(Guard, model.pipe, paraphraser=paraphraser, on_unresolved="ignore")
         guard = guarding(references=self.known, max_attempts=SEED_ATTEMPTS)
-        with suppress(UncalibratedError):
+        try:
             if thresholds and method != guard.method:
                 (own := guarding(thresholds, method=method)).thresholds_under(model.conditions)
                 guard = own
+        except UncalibratedError as error:
+            instead = "The audit calibrates again." if method else "The pictures alone will guard."
+            logger.warning("%s %s", error.cause, instead)
+            guard = guarding(self._calibrated(model), method=method) if method else guard
         return self._trials(self.job, model, looks, thresholds, guard).run(set()), guard.method
 
     def compared(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,7 @@ class Calibrator:
         self, prompts: Sequence[str], false_alarms: float, batch_size: int, progress: bool = True
     ) -> Thresholds:
         first, *rest = self.batches(prompts, batch_size)
-        probed = self._kept(*first, self._probe)
+        probed = self._kept(*first, self._probe, batch_size)
         for detector in self._detectors:
             own = [
                 torch.tensor(x[detector.key], dtype=torch.float64)
@@ -81,17 +82,15 @@ class Calibrator:
                 if detector.key in x
             ]
             self.settings[detector.key] = detector.choose(own) if own else {}
-        runs = [
-            run | {"prompt": prompt}
-            for batch, path in track(rest, "Calibrating", len(rest), progress)
-            for run, (_, prompt) in zip(self._kept(batch, path, self._measure), batch, strict=True)
-        ]
+        kept = (self._kept(*batch, self._measure, batch_size) for batch in rest)
+        measured = chain.from_iterable(track(kept, "Calibrating", len(rest), progress))
+        runs = [run | {"prompt": prompt} for run, prompt in zip(measured, prompts, strict=True)]
         return fit_thresholds(runs, self._detectors, self.settings, self.conditions, false_alarms)
 
-    def _kept(self, prompts: Numbered, path: Path | None, look: Look) -> list[Run]:
+    def _kept(self, prompts: Numbered, path: Path | None, look: Look, size: int) -> list[Run]:
         if path and path.exists():
             return list(read_document(path, "calibration", FORMAT_VERSION)["runs"])
-        runs = self.run(prompts, look)
+        runs = [run for part in batched(prompts, size) for run in self.run(part, look)]
         with suppress(*[OSError] * self.optional):
             if path:
                 write_document(path, "calibration", FORMAT_VERSION, {"runs": runs})
