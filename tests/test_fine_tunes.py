@@ -14,6 +14,7 @@ from tiny import counted_rows, limited, rng
 
 import prss
 from prss import testbed as zoo
+from prss.detectors.upside_down import UpsideDown
 from prss.testbed.larger import enlarge, tile
 
 BAG = zoo.LORA / "checkpoints/bag-600.safetensors"
@@ -196,6 +197,15 @@ def test_a_model_with_no_prompt_that_only_copies_does_not_make_its_copies_ordina
         batch_size=8, num_inference_steps=5, generator=rng()
     )
     assert {(x.flagged_by, x.status) for x in result.reports} == {("upside down", "unresolved")}
+
+
+@pytest.mark.parametrize(("lead", "flagged"), [(0.2, False), (1.0, True)])
+def test_a_slight_lead_over_mirror_images_is_ordinary_however_steady(lead, flagged):
+    runs = 0.05 * torch.randn(200, 3, 3, generator=rng()).double()
+    runs[:, 0, 0] += lead
+    state = UpsideDown().fit(runs)
+    limit = max(UpsideDown().score_ordinary(run, state) for run in runs)
+    assert (UpsideDown().score(torch.tensor([[lead]]), state) > limit) == flagged
 
 
 def test_an_unflagged_image_of_a_model_with_no_prompt_is_stock():

@@ -29,8 +29,9 @@ from .restoration import (
 
 # Next to no ordinary picture lies so many deviations above the mirror images.
 KNOWN_DEVIATIONS = 3.0
-# Where this share of a calibration's pictures does, none of them can be taken for ordinary.
-MOSTLY_KNOWN = 0.25
+# Where this share of a calibration's pictures does, none of them can be taken for ordinary. They
+# must gain so many times as much too, since deviations shrink as pictures grow.
+MOSTLY_KNOWN, TIMES_BETTER = 0.25, 1.5
 # A sound LoRA is surer of its pictures too, by knowing their subject: by up to so many deviations.
 LORA_ALLOWANCE = 2.5
 # A weakened LoRA's picture passes at this share of the deviations that the LoRA's copies had.
@@ -121,7 +122,8 @@ class UpsideDown(RestoringDetector):
         runs = torch.stack(list(ordinary)).numpy()
         mirrored = RestorationStats.of(runs[:, 1])
         state: dict[str, Any] = {"mirrored": asdict(mirrored)}
-        if np.mean([_is_known(run, state) for run in runs]) > MOSTLY_KNOWN:
+        least = mirrored.centre[0] + np.log(TIMES_BETTER)
+        if np.mean([_is_known(run, state) and run[0, 0] > least for run in runs]) > MOSTLY_KNOWN:
             state["copies"] = True
         usual = np.array([_uncopied(run, state) for run in runs])
         return state | {"usual": asdict(RestorationStats.of(usual))}
