@@ -64,6 +64,13 @@ def test_one_calibration_stops_copies_at_any_setting(testbed, plants, arguments)
     assert ordinary.images == testbed(ORDINARY[:8], generator=rng(), **arguments).images
 
 
+def test_the_blurred_pictures_of_one_step_are_not_taken_for_copies():
+    pipe = zoo.load_pipeline()
+    pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, timestep_spacing="trailing")
+    result = auto(pipe)(ORDINARY[:16], generator=rng(), guidance_scale=1, num_inference_steps=1)
+    assert sum(x.flagged for x in result.reports) <= 1
+
+
 def test_the_flow_model_copies_and_is_stopped(plants):
     pipe, arguments = zoo.load_flow_pipeline(), zoo.FLOW_ARGUMENTS
     assert type(pipe) is diffusers.FluxPipeline

@@ -89,7 +89,8 @@ def _spread_gains(
 class UpsideDown(RestoringDetector):
     """The calibrated model is judged by the gain in shape.
 
-    A sound LoRA gains as much in shape as one that copies, so LoRAs are judged by the spread.
+    A sound LoRA gains as much in shape as one that copies, so LoRAs are judged by the spread,
+    with an allowance. So are blurred pictures.
     """
 
     name = "upside down"
@@ -100,8 +101,15 @@ class UpsideDown(RestoringDetector):
 
     def measure_pictures(self, pictures: Sequence[Picture]) -> Sequence[Sequence[float]]:
         lead = pictures[0].attempt
-        gains = _spread_gains if lead.request.adapters else _shape_gains
+        by_spread = lead.request.adapters or self._is_blurred(lead)
+        gains = _spread_gains if by_spread else _shape_gains
         return gains(pictures, self.settings(lead))
+
+    def _is_blurred(self, attempt: Attempt) -> bool:
+        """Far fewer steps draw the model's mean picture, which it restores well only upright."""
+        then, state = attempt.limits.conditions, attempt.limits.detectors[self.key].state
+        hurried = then is not None and 4 * attempt.request.conditions.steps <= then.steps
+        return hurried and "copies" not in state
 
     def measure_ordinary(self, attempts: Sequence[Attempt]) -> Sequence[Tensor | None]:
         """A model that copies would make copies ordinary, so each picture has two controls.
