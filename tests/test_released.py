@@ -19,9 +19,9 @@ from tiny import every_unets_rows, relative_error, rng
 import prss
 from prss.extend import register_method
 
-# CHANGELOG.md has the upgrade steps.
+# CHANGELOG.md has the upgrade steps for those that the manual showed.
 REDESIGNED = r"prss\.extend\.(Case|Probe|Method|Signal|register_signal)"
-REDESIGNED += r"|prss\.Thresholds($|\.(profile|evidence_limit|select))"
+REDESIGNED += r"|prss\.Thresholds($|\.(profile|evidence_limit|select|for_signal))"
 
 
 @pytest.mark.parametrize("name", released.RUNS)

@@ -27,11 +27,11 @@ from .restoration import (
     variances,
 )
 
-# Next to no ordinary picture lies so many deviations above the mirror images.
-KNOWN_DEVIATIONS = 3.0
-# Where this share of a calibration's pictures does, none of them can be taken for ordinary. They
-# must gain so many times as much too, since deviations shrink as pictures grow.
-MOSTLY_KNOWN, TIMES_BETTER = 0.25, 1.5
+# A picture is known if it gains so many deviations more than mirror images do, and so many times
+# as much, since deviations shrink as pictures grow.
+KNOWN_DEVIATIONS, TIMES_BETTER = 3.0, 1.5
+# Where this share of a calibration's pictures is known, none of them can be taken for ordinary.
+MOSTLY_KNOWN = 0.25
 # A sound LoRA is surer of its pictures too, by knowing their subject: by up to so many deviations.
 LORA_ALLOWANCE = 2.5
 # A weakened LoRA's picture passes at this share of the deviations that the LoRA's copies had.
@@ -130,8 +130,7 @@ class UpsideDown(RestoringDetector):
         runs = torch.stack(list(ordinary)).numpy()
         mirrored = RestorationStats.of(runs[:, 1])
         state: dict[str, Any] = {"mirrored": asdict(mirrored)}
-        least = mirrored.centre[0] + np.log(TIMES_BETTER)
-        if np.mean([_is_known(run, state) and run[0, 0] > least for run in runs]) > MOSTLY_KNOWN:
+        if np.mean([_is_known(run, state) for run in runs]) > MOSTLY_KNOWN:
             state["copies"] = True
         usual = np.array([_uncopied(run, state) for run in runs])
         return state | {"usual": asdict(RestorationStats.of(usual))}
@@ -176,7 +175,8 @@ def _split(picture: Picture) -> Picture:
 
 
 def _is_known(run: Array, state: Any) -> bool:
-    return bool(RestorationStats(**state["mirrored"]).standardise(run[0])[0] > KNOWN_DEVIATIONS)
+    centre, spread = (state["mirrored"][name][0] for name in ("centre", "spread"))
+    return bool(run[0, 0] - centre > max(KNOWN_DEVIATIONS * spread, np.log(TIMES_BETTER)))
 
 
 def _uncopied(run: Array, state: Any) -> Array:
