@@ -131,7 +131,7 @@ def test_which_judge_is_the_default(references, monkeypatch):
         prss.References(references.paths, **settings).descriptor.name
         for settings in ({}, {"threshold": 0.6}, {"weights": "sscd.pt"})
     ]
-    assert names == ["aligned", "sscd_disc_mixup", "sscd_disc_mixup"]
+    assert names == ["aligned", "aligned", "sscd_disc_mixup"]
 
 
 def test_the_index_resumes_and_forgets_what_has_changed(tmp_path, monkeypatch):

@@ -127,7 +127,7 @@ def test_a_local_model_is_seeded_and_leaves_the_global_generator_alone():
 
 
 def test_the_default_model_is_not_loaded_for_clean_prompts(pipe):
-    guard = prss.Guard(pipe, NEVER)
+    guard = prss.Guard(pipe, NEVER, method="prss")
     guard(PROMPT, num_inference_steps=1)
     assert isinstance(guard.paraphraser, prss.LocalParaphraser)
     assert "_loaded" not in vars(guard.paraphraser)
