@@ -1,7 +1,7 @@
 """A model restores a memorized picture far better than the same picture upside down.
 
-It compares the model with itself, so it needs no base model and no prompt. No trainer turns its
-pictures over, while many mirror and crop them.
+It compares the model with itself, so it needs no base model and no prompt. Few trainers turn
+their pictures over, while many mirror and crop them.
 """
 
 from collections.abc import Collection, Mapping, Sequence
