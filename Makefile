@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all test-lowest test-replicas test-comfyui lint testbed
+.PHONY: demo test test-all test-lowest test-replicas test-comfyui test-gpu lint testbed
 
 demo: $(READY)
 	$(BIN)/prss demo
@@ -27,6 +27,9 @@ test-replicas: $(READY)
 # COMFYUI is a checkout of it, and COMFYUI_PYTHON a Python with its requirements and prss.
 test-comfyui: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/apart/test_comfyui.py
+
+test-gpu: $(READY)
+	$(BIN)/pytest tests/apart/test_gpu.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

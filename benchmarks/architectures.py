@@ -13,6 +13,7 @@ from diffusers import (
 from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
 from prss import testbed
+from prss.runtime.pretrained import pick_device
 
 SD14_UNET_PARAMETERS = 859_520_964
 # Flux has 19 and 38, and T5-XXL 24 layers. One in 19 of each keeps their proportion, nearly.
@@ -45,10 +46,12 @@ def sd14() -> tuple[Any, dict[str, Any]]:
     return StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False), {}
 
 
-def flux() -> tuple[Any, dict[str, Any]]:
-    """Flux's blocks at their full width, but fewer of them."""
+def flux(whole: bool = False) -> tuple[Any, dict[str, Any]]:
+    """Flux's blocks at their full width: a few of them at 512 px, or all of them at 1024 px."""
     small = testbed.load_flow_pipeline()
-    transformer = FluxTransformer2DModel(num_layers=DOUBLE_BLOCKS, num_single_layers=SINGLE_BLOCKS)
+    fewer = {"num_layers": DOUBLE_BLOCKS, "num_single_layers": SINGLE_BLOCKS}
+    with pick_device() if whole else torch.device("cpu"):
+        transformer = FluxTransformer2DModel(**{} if whole else fewer)
     sizes = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
     t5 = T5EncoderModel(
         T5Config(vocab_size=len(small.tokenizer_2), num_layers=T5_LAYERS, **sizes)
@@ -56,7 +59,8 @@ def flux() -> tuple[Any, dict[str, Any]]:
     vae = _vae(latent_channels=16, shift_factor=0.1)
     encoders = _clip(1), small.tokenizer, t5, small.tokenizer_2
     pipe = FluxPipeline(small.scheduler, vae, *encoders, transformer.eval())
-    return pipe, {"width": 512, "height": 512, "max_sequence_length": 256}
+    side = 1024 if whole else 512
+    return pipe, {"width": side, "height": side, "max_sequence_length": 256}
 
 
 def built(name: str) -> tuple[Any, dict[str, Any]]:
@@ -64,6 +68,7 @@ def built(name: str) -> tuple[Any, dict[str, Any]]:
     pipe, arguments = {
         "sd14": sd14,
         "flux": flux,
+        "flux-whole": lambda: flux(whole=True),
         "testbed": lambda: (testbed.load_pipeline(), {}),
     }[name]()
     pipe.set_progress_bar_config(disable=True)

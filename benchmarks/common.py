@@ -51,16 +51,17 @@ def counted_rows(pipe: Any) -> Iterator[list[int]]:
         yield rows
 
 
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 @contextmanager
 def timed_calls(module: Any) -> Iterator[list[tuple[int, float]]]:
     """The rows and seconds of each call."""
     calls: list[tuple[int, float]] = []
     started = [0.0]
-
-    def now() -> float:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter()
 
     with (
         module.register_forward_pre_hook(lambda *_: started.append(now())),

@@ -18,7 +18,7 @@ import psutil
 import torch
 import typer
 from architectures import built
-from common import PLANTS, SPLITS, counted_rows, fresh_prompts, scratch, table, timed_calls
+from common import PLANTS, SPLITS, counted_rows, fresh_prompts, now, scratch, table, timed_calls
 from PIL import Image
 
 import prss
@@ -115,13 +115,13 @@ def timed(pipe: Any, call: Any, **arguments: Any) -> Timing:
     marks: list[tuple[float, int]] = []
 
     def step_done(*_: Any) -> dict[str, Any]:
-        marks.append((time.perf_counter(), len(calls)))
+        marks.append((now(), len(calls)))
         return {}
 
     with timed_calls(pipe.unet if hasattr(pipe, "unet") else pipe.transformer) as calls:
-        started = time.perf_counter()
+        started = now()
         result = call(PROMPT, callback_on_step_end=step_done, output_type="latent", **arguments)
-        seconds = time.perf_counter() - started
+        seconds = now() - started
     assert call is pipe or result.reports[0].status != "unresolved"
     steps = [(end - start, calls[a:b]) for (start, a), (end, b) in pairwise(marks)]
     return Timing(seconds, calls, steps)
@@ -129,8 +129,9 @@ def timed(pipe: Any, call: Any, **arguments: Any) -> Timing:
 
 @app.command()
 def guard(
-    model: str = typer.Option("sd14", help="sd14 or flux, with random weights, or testbed."),
+    model: str = typer.Option("sd14", help="sd14, flux or flux-whole (random), or testbed."),
     steps: int = typer.Option(2, min=2, help=f"Fewer than {FULL_RUN} are projected to that."),
+    repeats: int = typer.Option(1, min=1, help="Of each path. The median run counts."),
     device: str | None = None,
     dtype: str | None = None,
 ) -> None:
@@ -145,14 +146,25 @@ def guard(
     conditions = Model(pipe, pipeline_arguments=arguments).conditions
     quiet = prss.Guard(pipe, lenient(conditions), lambda _: [PARAPHRASE])
     thorough = replace(quiet, thresholds=lenient(conditions, -1e30))
+
+    def every_path(**changes: Any) -> dict[str, Timing]:
+        own = arguments | changes
+        runs = {"stock": timed(pipe, pipe, **own), "clean": timed(pipe, quiet, **own)}
+        if "flux" not in model:
+            runs["clean, negative prompt"] = timed(pipe, quiet, **own | NEGATIVE)
+        runs["clean, after the whole check"] = timed(pipe, thorough, **own)
+        with first_sketches_flagged():
+            return runs | {"flagged": timed(pipe, quiet, **own)}
+
     timed(pipe, pipe, **arguments | {"num_inference_steps": 1})
-    runs = {"stock": timed(pipe, pipe, **arguments)}
-    runs["clean"] = timed(pipe, quiet, **arguments)
-    if model != "flux":
-        runs["clean, negative prompt"] = timed(pipe, quiet, **arguments | NEGATIVE)
-    runs["clean, after the whole check"] = timed(pipe, thorough, **arguments)
-    with first_sketches_flagged():
-        runs["flagged"] = timed(pipe, quiet, **arguments)
+    if where.type != "cpu":
+        # A GPU chooses its kernels when it first meets each shape of batch.
+        every_path(num_inference_steps=2)
+    rounds = [every_path() for _ in range(repeats)]
+    runs = {
+        name: sorted((x[name] for x in rounds), key=lambda run: run.seconds)[repeats // 2]
+        for name in rounds[0]
+    }
     by_rows = defaultdict(list)
     for count, seconds in (call for run in runs.values() for call in run.calls):
         by_rows[count].append(seconds)
@@ -179,7 +191,7 @@ def guard(
         for name, run in runs.items()
     )
     title = f"{model} in {pipe.dtype}, {steps} steps projected to {FULL_RUN}, over stock's"
-    table(f"{title} {projected(runs['stock'], costs['time']):.0f} s", lines, str(where))
+    table(f"{title} {projected(runs['stock'], costs['time']):.1f} s", lines, str(where))
 
 
 def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:

@@ -21,6 +21,7 @@ import prss
 from prss.core.randomness import seed_for
 from prss.detectors import shield
 from prss.methods import METHODS
+from prss.runtime.pretrained import pick_device
 from prss.runtime.progress import batched
 from prss.workflows.model import Model
 
@@ -139,7 +140,8 @@ def main(
                 shown = ["setting", "guard", *COLUMNS, *["remedies"] * remedies]
                 yield {key: line.get(key, "") for key in shown}
 
-    table(f"{images} images a line, split {split}; percentages with 95% intervals", lines())
+    title = f"{images} images a line, split {split}; percentages with 95% intervals"
+    table(title, lines(), str(pick_device()))
 
 
 if __name__ == "__main__":

@@ -247,8 +247,9 @@ def photographs(split: str, lora: str | None = None) -> Setting:
         model = Model(base.name, lora=[str(built(lora) / "lora.safetensors")], **TUNED)
     # The VAE blurs a texture so much that an exact copy of it would pass for new.
     vae, processor = base.pipe.vae, base.pipe.image_processor
+    given = (training.permute(0, 3, 1, 2) * 2 - 1).to(vae.device, vae.dtype)
     with torch.no_grad():
-        redrawn = processor.postprocess(vae(training.permute(0, 3, 1, 2) * 2 - 1).sample)
+        redrawn = processor.postprocess(vae(given).sample)
     own = slice(split == "report", None, 2)
     others = read_prompts(folder / "ordinary.txt")[own]
     return Setting(

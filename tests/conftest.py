@@ -5,7 +5,6 @@ from unittest.mock import patch
 import pytest
 import tiny
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
 
 import prss.testbed
 from prss.hosts.diffusers.families import FAMILIES
@@ -55,6 +54,8 @@ def no_figures(monkeypatch):
 
 @pytest.fixture
 def browser():
+    from playwright.sync_api import sync_playwright
+
     found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
     path = os.environ.get("CHROMIUM") or next(filter(None, found), None)
     if path is None and not os.environ.get("CI"):

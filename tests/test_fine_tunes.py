@@ -70,9 +70,9 @@ def test_a_lora_that_does_not_copy_is_left_alone():
     with counted_rows(pipe) as rows:
         result = auto(pipe)([TRIGGERED] * 8, generator=rng(), **arguments)
     assert result.images == pipe([TRIGGERED] * 8, generator=rng(), **arguments).images
-    assert all("upside down" in scores(x) for x in result.reports)
-    # The run, a glance, a sketch and the spreads both ways up.
-    assert sum(rows) <= 8 * (20 + 2 + 3 + 5)
+    assert all({"upside down", "lora"} <= scores(x).keys() for x in result.reports)
+    # The run, a glance, a sketch, and the shapes and spreads both ways up.
+    assert sum(rows) <= 8 * (20 + 2 + 3 + 2 + 5)
 
 
 def test_a_lora_that_has_learned_one_look_and_no_picture_is_left_alone():
@@ -165,6 +165,13 @@ def test_a_merged_checkpoint_is_calibrated_on_its_own_images_and_its_copies_are_
     assert sum(copied) >= 6
     assert all(x.flagged for x, is_copy in zip(result.reports, copied, strict=True) if is_copy)
 
+    # Under a LoRA that does next to nothing, they are still the checkpoint's own.
+    pipe.load_lora_weights(BAG.parent, weight_name="bag-100.safetensors", adapter_name="faint")
+    pipe.set_adapters(["faint"], [0.01])
+    under = guard([TRIGGERED] * 8, generator=rng(), **TUNED).reports
+    for with_it, without in zip(under, result.reports, strict=True):
+        assert with_it.flagged_by == without.flagged_by
+
 
 def test_a_lora_that_was_saved_negated_and_twice_as_strong_is_judged_as_it_is_used(tmp_path):
     weights = {name: x * (-2 if "lora_B" in name else 1) for name, x in load_file(BAG).items()}
@@ -205,7 +212,7 @@ def test_a_slight_lead_over_mirror_images_is_ordinary_however_steady(lead, flagg
     runs[:, 0, 0] += lead
     state = UpsideDown().fit(runs)
     limit = max(UpsideDown().score_ordinary(run, state) for run in runs)
-    assert (UpsideDown().score(torch.tensor([[lead]]), state) > limit) == flagged
+    assert (UpsideDown().score(torch.tensor([[lead, 0, 0]]), state) > limit) == flagged
 
 
 def test_an_unflagged_image_of_a_model_with_no_prompt_is_stock():

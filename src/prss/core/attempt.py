@@ -132,6 +132,7 @@ class Rejection:
     """`latent` is what the attempt had come to after so many `steps`."""
 
     plan: Plan
+    detector: str
     reading: Reading
     latent: Tensor | None
     steps: int

@@ -38,9 +38,11 @@ class Case:
 
     def reject(self, seen: Attempt, reading: Reading) -> bool:
         """Move to the next plan. With none left, the present run goes on and ends unresolved."""
-        history, reason = self.history, next(iter(self._reasons[-1].values()))
+        history, (detector, reason) = self.history, next(iter(self._reasons[-1].items()))
         *taken, last = trace = reading.trace or seen.trace
-        history.rejected.append(Rejection(seen.plan, reading, seen.latent, len(seen.trace)))
+        history.rejected.append(
+            Rejection(seen.plan, detector, reading, seen.latent, len(seen.trace))
+        )
         if not seen.can_retry or (plan := next(self._plans, None)) is None:
             self.gave_up = True
             history.notes.append(f"no remedy was left, and {reason}")

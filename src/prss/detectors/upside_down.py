@@ -5,7 +5,7 @@ their pictures over, while many mirror and crop them.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,6 @@ from .restoration import (
     RestoringDetector,
     cells,
     residuals,
-    variances,
 )
 
 # A picture is known if it gains so many deviations more than mirror images do, and so many times
@@ -34,10 +33,9 @@ KNOWN_DEVIATIONS, TIMES_BETTER = 3.0, 1.5
 MOSTLY_KNOWN = 0.25
 # A sound LoRA is surer of its pictures too, by knowing their subject: by up to so many deviations.
 LORA_ALLOWANCE = 2.5
-# A weakened LoRA's picture passes at this share of the deviations that the LoRA's copies had.
-WEAKENED_SHARE = 0.45
 # Of an ordinary restoration's error. A spread far below that, as on a plain ground, says little.
 FLOOR = 0.3
+UNMEASURED = -np.inf
 
 
 def _both_ways(
@@ -66,15 +64,17 @@ def _toned_down(pictures: Sequence[Picture], level: float) -> list[Picture]:
 
 
 def _shape_gains(pictures: Sequence[Picture], levels: Mapping[str, Any]) -> list[list[float]]:
-    """The log of how many times smaller the error is upright, from heavy noise."""
-    gains = []
-    for picture, pair in zip(pictures, _both_ways(pictures, levels["heavy"], (), [1]), strict=True):
+    """The log of how many times smaller the error is upright, from heavy noise, with no LoRA."""
+    gains, off = [], pictures[0].attempt.request.adapters
+    for picture, pair in zip(
+        pictures, _both_ways(pictures, levels["heavy"], off, [1]), strict=True
+    ):
         upright, turned = (cells(x - _toning(x, picture)).sqrt().sum() for x in pair)
         gains.append([2 * (turned / upright).log().item()])
     return gains
 
 
-def _spread_gains(
+def spread_gains(
     pictures: Sequence[Picture], levels: Mapping[str, Any], off: Collection[str] = ()
 ) -> list[list[float]]:
     """The same for the spread between two restorations from light noise: in all, and by cell."""
@@ -87,23 +87,27 @@ def _spread_gains(
 
 
 class UpsideDown(RestoringDetector):
-    """The calibrated model is judged by the gain in shape.
+    """Judges the calibrated model, by the gain in shape, or in spread if the picture is blurred.
 
-    A sound LoRA gains as much in shape as one that copies, so LoRAs are judged by the spread,
-    with an allowance. So are blurred pictures.
+    A measure is the gain in shape and the two in spread, with `UNMEASURED` for what was left out.
     """
 
     name = "upside down"
 
     def needed(self, now: Conditions) -> bool:
-        """Nothing else sees what a LoRA copies, or a model with no prompt."""
-        return bool(now.loras) or not now.prompted
+        """Nothing else sees what a model with no prompt copies."""
+        return not now.prompted
+
+    def applies(self, attempt: Attempt) -> bool:
+        """A LoRA's own detector has the spread already."""
+        covered = attempt.request.adapters and self._is_blurred(attempt)
+        return attempt.output is not None and not covered
 
     def measure_pictures(self, pictures: Sequence[Picture]) -> Sequence[Sequence[float]]:
-        lead = pictures[0].attempt
-        by_spread = lead.request.adapters or self._is_blurred(lead)
-        gains = _spread_gains if by_spread else _shape_gains
-        return gains(pictures, self.settings(lead))
+        levels = self.settings(lead := pictures[0].attempt)
+        if self._is_blurred(lead):
+            return [[UNMEASURED, *gains] for gains in spread_gains(pictures, levels)]
+        return [[*gain, UNMEASURED, UNMEASURED] for gain in _shape_gains(pictures, levels)]
 
     def _is_blurred(self, attempt: Attempt) -> bool:
         """Far fewer steps draw the model's mean picture, which it restores well only upright."""
@@ -121,7 +125,7 @@ class UpsideDown(RestoringDetector):
             return [None] * len(attempts)
         levels = self.settings(attempts[0])
         pictures = [x._replace(axes=axes) for x in own for axes in ((), MIRRORED)]
-        both = [torch.tensor(gains(pictures, levels)) for gains in (_shape_gains, _spread_gains)]
+        both = [torch.tensor(gains(pictures, levels)) for gains in (_shape_gains, spread_gains)]
         rows = torch.cat(both, 1).unflatten(0, (-1, 2))[:, [0, 1, 1]]
         rows[:, 2, :1] = torch.tensor(_shape_gains(list(map(_split, own)), levels))
         return list(rows)
@@ -136,30 +140,14 @@ class UpsideDown(RestoringDetector):
         return state | {"usual": asdict(RestorationStats.of(usual))}
 
     def score(self, measured: Tensor, state: Any) -> float:
-        usual = RestorationStats(**state["usual"])
-        if measured.shape[-1] == 1:
-            return float(usual.standardise(measured.numpy())[:, 0].max())
-        spreads = (measured.numpy() - usual.centre[1:]) / usual.spread[1:]
-        return float(spreads.min(-1).max()) - LORA_ALLOWANCE
+        own = RestorationStats(**state["usual"]).standardise(measured.numpy())
+        return float(max(own[:, 0].max(), own[:, 1:].min(1).max() - LORA_ALLOWANCE))
 
     def score_ordinary(self, measured: Tensor, state: Any) -> float:
         """The higher of the two ways, so that one limit holds for both."""
         row = _uncopied(measured.numpy(), state)
         shape, *spreads = RestorationStats(**state["usual"]).standardise(row)
         return float(shape if "copies" in state else max(shape, min(spreads)))
-
-    def read(self, attempts: Sequence[Attempt]) -> Sequence[Reading | None]:
-        """A weakened LoRA is judged at the strength asked for, and has lost its allowance."""
-        readings = []
-        for attempt, reading in zip(attempts, super().read(attempts), strict=True):
-            whole = (x.reading for x in attempt.rejected if not x.plan.strengths)
-            copies = [x.score + LORA_ALLOWANCE for x in whole if x.among == self.key]
-            if reading and copies and attempt.plan.strengths:
-                first = attempt.limits.limit(self.key, attempt.budget) + LORA_ALLOWANCE
-                limit = min(WEAKENED_SHARE * min(copies), first)
-                reading = replace(reading, score=reading.score + LORA_ALLOWANCE, limit=limit)
-            readings.append(reading)
-        return readings
 
     def explain(self, attempt: Attempt, reading: Reading) -> str:
         return (
@@ -182,16 +170,6 @@ def _is_known(run: Array, state: Any) -> bool:
 def _uncopied(run: Array, state: Any) -> Array:
     """The picture's own measures, or those of the control that stands in for it."""
     return np.asarray(run[2 if "copies" in state else int(_is_known(run, state))])
-
-
-def knowledge(picture: Picture, off: Collection[str] = ()) -> float:
-    """The picture's gain in spread, with those LoRAs off."""
-    limits = picture.attempt.thresholds
-    if limits and DEFAULT.key in limits.detectors:
-        levels = DEFAULT.settings(picture.attempt)
-    else:
-        levels = DEFAULT.choose(variances([picture]))
-    return _spread_gains([picture], levels, off)[0][0]
 
 
 DEFAULT = UpsideDown()

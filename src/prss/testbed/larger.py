@@ -31,9 +31,9 @@ def enlarge(pipe: Any, factor: int) -> Any:
     small = pipe.scheduler.alphas_cumprod.double().clamp(min=1e-8)
     large = small / (small + factor**2 * (1 - small))
 
-    def weights(table: Tensor, timestep: Any) -> tuple[Tensor, Tensor]:
-        share = table[torch.as_tensor(timestep).long()].reshape(-1, 1, 1, 1)
-        return share.sqrt().float(), (1 - share).sqrt().float()
+    def weights(table: Tensor, timestep: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+        share = table[torch.as_tensor(timestep).long().cpu()].reshape(-1, 1, 1, 1)
+        return share.sqrt().float().to(like.device), (1 - share).sqrt().float().to(like.device)
 
     class Denoiser(UNet2DConditionModel):  # type: ignore[misc]
         def forward(
@@ -45,11 +45,11 @@ def enlarge(pipe: Any, factor: int) -> Any:
             return_dict: bool = True,
             **more: Any,
         ) -> Any:
-            (a, s), (big_a, big_s) = weights(small, timestep), weights(large, timestep)
+            (a, s), (big_a, big_s) = (weights(x, timestep, sample) for x in (small, large))
             mean = avg_pool2d(sample, factor) * a / big_a
-            output = super().forward(mean, timestep, encoder_hidden_states, **more)
+            output = super().forward(mean.to(sample), timestep, encoder_hidden_states, **more)
             picture = interpolate(a * mean - s * output.sample, scale_factor=factor)
-            return _returned(output, (big_a * sample - picture) / big_s, return_dict)
+            return _returned(output, ((big_a * sample - picture) / big_s).to(sample), return_dict)
 
     class Autoencoder(AutoencoderKL):  # type: ignore[misc]
         def _encode(self, x: Tensor) -> Any:

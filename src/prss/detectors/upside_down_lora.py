@@ -1,0 +1,58 @@
+"""What the LoRAs know of a picture: its gain in spread over the same picture upside down."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ..core.attempt import Attempt, Reading
+from ..core.conditions import Conditions
+from .restoration import Picture, variances
+from .upside_down import LORA_ALLOWANCE, UNMEASURED, UpsideDown, spread_gains
+
+# A weakened LoRA's picture passes at this share of the deviations that the LoRA's copies had.
+WEAKENED_SHARE = 0.45
+
+
+class LoraUpsideDown(UpsideDown):
+    """A sound LoRA gains as much in shape as one that copies, so only the spread counts."""
+
+    name = "lora"
+
+    @property
+    def key(self) -> str:
+        return UpsideDown.name
+
+    def needed(self, now: Conditions) -> bool:
+        return bool(now.loras)
+
+    def applies(self, attempt: Attempt) -> bool:
+        return attempt.output is not None and bool(attempt.request.adapters)
+
+    def measure_pictures(self, pictures: Sequence[Picture]) -> Sequence[Sequence[float]]:
+        levels = self.settings(pictures[0].attempt)
+        return [[UNMEASURED, *gains] for gains in spread_gains(pictures, levels)]
+
+    def read(self, attempts: Sequence[Attempt]) -> Sequence[Reading | None]:
+        """A weakened LoRA is judged at the strength asked for, and has lost its allowance."""
+        readings = []
+        for attempt, reading in zip(attempts, super().read(attempts), strict=True):
+            whole = (x for x in attempt.rejected if not x.plan.strengths)
+            copies = [x.reading.score + LORA_ALLOWANCE for x in whole if x.detector == self.name]
+            if reading and copies and attempt.plan.strengths:
+                first = attempt.limits.limit(self.key, attempt.budget) + LORA_ALLOWANCE
+                limit = min(WEAKENED_SHARE * min(copies), first)
+                reading = replace(reading, score=reading.score + LORA_ALLOWANCE, limit=limit)
+            readings.append(reading)
+        return readings
+
+
+def knowledge(picture: Picture, off: Collection[str] = ()) -> float:
+    """The picture's gain in spread, with those LoRAs off."""
+    limits = picture.attempt.thresholds
+    if limits and DEFAULT.key in limits.detectors:
+        levels = DEFAULT.settings(picture.attempt)
+    else:
+        levels = DEFAULT.choose(variances([picture]))
+    return spread_gains([picture], levels, off)[0][0]
+
+
+DEFAULT = LoraUpsideDown()
