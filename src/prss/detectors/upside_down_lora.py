@@ -32,14 +32,13 @@ class LoraUpsideDown(UpsideDown):
         return [[UNMEASURED, *gains] for gains in spread_gains(pictures, levels)]
 
     def read(self, attempts: Sequence[Attempt]) -> Sequence[Reading | None]:
-        """A weakened LoRA is judged at the strength asked for, and has lost its allowance."""
+        """A weakened LoRA is judged at the strength asked for, and must be far below its copies."""
         readings = []
         for attempt, reading in zip(attempts, super().read(attempts), strict=True):
             whole = (x for x in attempt.rejected if not x.plan.strengths)
             copies = [x.reading.score + LORA_ALLOWANCE for x in whole if x.detector == self.name]
             if reading and copies and attempt.plan.strengths:
-                first = attempt.limits.limit(self.key, attempt.budget) + LORA_ALLOWANCE
-                limit = min(WEAKENED_SHARE * min(copies), first)
+                limit = min(WEAKENED_SHARE * min(copies), attempt.limit(self.key) + LORA_ALLOWANCE)
                 reading = replace(reading, score=reading.score + LORA_ALLOWANCE, limit=limit)
             readings.append(reading)
         return readings
