@@ -1,4 +1,7 @@
-"""The zoo's rows by name. Settings are chosen on the split `tune`, and reported on `report`."""
+"""The zoo's rows by name. Settings are chosen on the split `tune`, and reported on `report`.
+
+The LoRAs of `unseen` were trained after the last change to the guard.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -53,7 +56,7 @@ def shipped_loras() -> Rows:
 
 
 def fine_tunes(split: str) -> Rows:
-    seed, subject = (1, "dog") if split == "report" else (2, "teapot")
+    seed, subject = {"report": (1, "dog"), "tune": (2, "teapot"), "unseen": (3, "can")}[split]
 
     def named(make: Callable[..., Setting], name: str, *more: Any, **options: Any) -> Any:
         return partial(make, f"{name}-{seed}", *more, **options)
@@ -82,4 +85,6 @@ def fine_tunes(split: str) -> Rows:
 
 
 def rows(split: str) -> Rows:
+    if split == "unseen":
+        return fine_tunes(split)
     return base_models(split) | (shipped_loras() if split == "report" else {}) | fine_tunes(split)

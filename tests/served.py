@@ -30,6 +30,7 @@ def serving(model, paraphraser=None, method=None, queue=8, guard=None, access=No
         on_unresolved="ignore",
         **{name: settings.pop(name) for name in ("references", "mode") if name in settings},
     )
+    settings.setdefault("brief", False)
     examples = [("Memorized", [PLANT, PLANTS[1].prompt])]
     app = create_app(Service(guard, model, **settings), access or Access(), queue, examples)
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))

@@ -70,9 +70,9 @@ def test_a_lora_that_does_not_copy_is_left_alone():
     with counted_rows(pipe) as rows:
         result = auto(pipe)([TRIGGERED] * 8, generator=rng(), **arguments)
     assert result.images == pipe([TRIGGERED] * 8, generator=rng(), **arguments).images
-    assert all({"upside down", "lora"} <= scores(x).keys() for x in result.reports)
-    # The run, a glance, a sketch, and the shapes and spreads both ways up.
-    assert sum(rows) <= 8 * (20 + 2 + 3 + 2 + 5)
+    assert all("lora" in scores(x) for x in result.reports)
+    # The run, a glance, a sketch, and the spreads both ways up.
+    assert sum(rows) <= 8 * (20 + 2 + 3 + 5)
 
 
 def test_a_lora_that_has_learned_one_look_and_no_picture_is_left_alone():

@@ -199,7 +199,7 @@ def test_lycoris_adapters_in_a_live_pipeline_count_as_loras(pipe, config):
         guard(pipe, thresholds, method="prss")(PROMPT, **SHORT)
     stock = pipe(PROMPT, generator=rng(), **SHORT).images
     (report,) = guard(pipe, thresholds)(PROMPT, generator=rng(), **SHORT).reports
-    assert "upside down" in [x.detector for x in report.scores] and report.evidence is None
+    assert "lora" in [x.detector for x in report.scores] and report.evidence is None
     assert torch.equal(guard(pipe, NEVER)(PROMPT, generator=rng(), **SHORT).images, stock)
 
 

@@ -28,7 +28,8 @@ from .hosts.diffusers.host import DiffusersHost
 from .methods import AUTO, BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
 from .paraphrasers.local import LocalParaphraser
 from .store.thresholds import Thresholds
-from .treatment import Mode, Treatment, must_be_withheld
+from .treatment import Mode, Treatment
+from .withholding import must_be_withheld
 
 if TYPE_CHECKING:
     from .copies.references import References
@@ -98,6 +99,7 @@ class Guard:
 
     It needs `thresholds` or `references`. Left out, `method` is `auto`, or `references` where there
     are only those, and `paraphraser` is a local language model.
+    An unresolved image is drawn again from other seeds, and then withheld by an `UnresolvedError`.
     With `mode="observe"` each image is stock, and its report says what would have been done.
     """
 
@@ -106,7 +108,7 @@ class Guard:
     paraphraser: Paraphraser | None = None
     method: str | None = None
     signal: str = "magnitude"
-    on_unresolved: Literal["warn", "raise", "ignore"] = "warn"
+    on_unresolved: Literal["raise", "warn", "ignore"] = "raise"
     references: "References | None" = None
     max_candidates: int = MAX_CANDIDATES
     max_attempts: int = MAX_ATTEMPTS
@@ -182,13 +184,15 @@ class Guard:
         host = DiffusersHost(self.pipe)
         arguments = host.pipeline.bind(args, kwargs)
         with host.holding():
-            result = run_guarded(self, host, arguments)
+            result = run_guarded(self, host, arguments, self.on_unresolved == "raise")
         if self.on_unresolved != "ignore":
             _announce_unresolved(result, self.on_unresolved == "raise")
         return result
 
 
-def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any]) -> Result:
+def run_guarded(
+    guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any], replacing: bool = False
+) -> Result:
     """Joins a host, which the caller is holding, to the loop."""
     signal, references = signal_named(guard.signal), guard.references
     if references is not None and arguments.get("output_type") == "latent":
@@ -203,7 +207,11 @@ def run_guarded(guard: Guard, host: DiffusersHost, arguments: Mapping[str, Any])
             )
         # While the text encoders are still on the device.
         request.first[0].encode("")
-    outputs, reports = guard._treatment.run(host, request)
+    if replacing:
+        made = [own[-1] for own in guard._treatment.with_replacements(host, request)]
+    else:
+        made = guard._treatment.run(host, request)
+    outputs, reports = [x.output for x in made], [x.report for x in made]
     flags = None if outputs[0].nsfw is None else [bool(each.nsfw) for each in outputs]
     images = _stack([each.image for each in outputs])
     return Result(images, reports, flags, outputs[0].has_safety_flags, request.conditions)
@@ -220,7 +228,10 @@ def _announce_unresolved(result: Result, as_error: bool) -> None:
         f"{first.reason or first.notes[-1]}. Its report says more."
     )
     if as_error:
-        raise UnresolvedError(message, result)
+        others = [None if at in unresolved else x for at, x in enumerate(result.images)]
+        raise UnresolvedError(
+            f"{message} Any others are in this error's result.", replace(result, images=others)
+        )
     # With no registry, so that Python doesn't drop a repeat of the same warning.
     warnings.warn_explicit(message, UnresolvedWarning, __file__, 0, module=__name__)
 

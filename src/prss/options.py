@@ -35,11 +35,16 @@ ReferenceFolder = Annotated[
 class LoadingOptions:
     """docs/loading.md describes them."""
 
-    scheduler: Annotated[str | None, _model("ddim, euler, euler-a, dpm++, heun and others.")] = None
+    scheduler: Annotated[str | None, _model("euler, dpm++, lcm, euler-trailing and others.")] = None
     lora: Annotated[list[str] | None, _model("NAME or NAME:SCALE. May be repeated.")] = None
     model_config: Annotated[
-        str | None, _model("For a single file: a hub id or folder of the same architecture.")
+        str | None,
+        _model("For a single file: a hub id or folder with its configuration and the other parts."),
     ] = None
+    text_encoder: Annotated[
+        list[Path] | None, _model("A text encoder's own file. May be repeated.")
+    ] = None
+    vae: Annotated[Path | None, _model("The VAE's own file.")] = None
     dtype: Annotated[
         str | None, _model("fp32, fp16 or bf16. Default: fp32 on a CPU, else the family's own.")
     ] = None
@@ -168,8 +173,13 @@ class ServeOptions:
         bool, _switch("--compare", "Also hand out the unguarded image: the copy.")
     ] = False
     brief: Annotated[
-        bool, _switch("--brief", "Tell customers the status and the request's id, and no more.")
-    ] = False
+        bool | None,
+        _switch(
+            "--brief/--detailed",
+            "Tell customers the status alone, or also scores, limits and the references' names. "
+            "Default: brief, unless --compare.",
+        ),
+    ] = None
     log: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Append decisions as JSON lines.")
     ] = None

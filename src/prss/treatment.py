@@ -1,7 +1,7 @@
-"""What every front end does with a request: which thresholds judge it, and what may go out."""
+"""What every front end does with a request: which thresholds judge it, and how often."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,20 +11,22 @@ from .core.conditions import Conditions
 from .core.errors import UncalibratedWarning
 from .core.host import Host, Output, Request
 from .core.loop import MAX_ATTEMPTS, treat
+from .core.randomness import noise_key
 from .core.reports import Outcome, Report
 from .core.rewording import MAX_CANDIDATES, Paraphraser, paraphrases_of
 from .core.thresholds import Limits
 from .detectors.references import NearestReference
 from .methods import BY_REFERENCES, method_named, signal_named
+from .withholding import Judged, stricter, with_replacements
 
 Mode = Literal["enforce", "observe"]
 NO_REFERENCES = "there are no references yet, so nothing could be compared"
 BORROWED = "the thresholds were made for text-to-image, so an edit's false alarms may differ"
 
 
-def must_be_withheld(report: Report) -> bool:
-    """An observed image goes out, and so does a black one, which shows nothing."""
-    return report.may_be_a_copy and not report.observed
+@dataclass(frozen=True)
+class Treated(Judged):
+    output: Output
 
 
 def warn_of_dtype(thresholds: Limits | None, now: Conditions) -> list[str]:
@@ -59,24 +61,42 @@ class Treatment:
         method = method_named(self.method)
         return self.thresholds.select(self.signal, now, method.reach, method.needs(now))
 
-    def run(
+    def with_replacements(
         self, host: Host, request: Request, notes: Sequence[str] = ()
-    ) -> tuple[list[Output], list[Report]]:
+    ) -> list[list[Treated]]:
+        """All that was drawn for each image. The last is the one to deliver, if any is."""
+        strict = replace(self, thresholds=stricter(self.thresholds))
+
+        def draw(seeds: Mapping[int, int]) -> list[Treated]:
+            return strict.run(host, host.reseeded(request, seeds), notes, seeds)
+
+        keys = [noise_key(frame.latent) for frame in request.first]
+        return with_replacements(self.run(host, request, notes), keys, draw)
+
+    def run(
+        self, host: Host, request: Request, notes: Sequence[str] = (), only: Collection[int] = ()
+    ) -> list[Treated]:
+        """Each image of the request, or `only` those at these places."""
         limits = self.thresholds_under(now := request.conditions)
         borrowed = bool(limits and limits.conditions and limits.conditions.task != now.task)
         notes = [*notes, *warn_of_dtype(limits, now), *[BORROWED] * borrowed]
-        cases = self._pass(host, request, limits, notes, self.mode == "observe")
+        images = only or range(len(request.first))
+        cases = self._pass(host, request, images, limits, notes, self.mode == "observe")
         reports = [case.report(self.method) for case in cases]
         if self.mode == "observe" and any(report.flagged for report in reports):
             # The only way to know what would have been done is to do it, and throw it away.
-            shadows = self._pass(host, replace(request, preserve_rng=True), limits, notes, False)
+            again = replace(request, preserve_rng=True)
+            shadows = self._pass(host, again, images, limits, notes, False)
             reports = [_with_outcome(*pair) for pair in zip(reports, shadows, strict=True)]
-        return [case.output for case in cases if case.output], reports
+        return [
+            Treated(x, case.output) for x, case in zip(reports, cases, strict=True) if case.output
+        ]
 
     def _pass(
         self,
         host: Host,
         request: Request,
+        images: Collection[int],
         limits: Limits | None,
         notes: Sequence[str],
         observing: bool,
@@ -88,7 +108,7 @@ class Treatment:
             method = replace(method, detectors=[*method.detectors, judge])
         signal, starts = signal_named(self.signal), []
         sources = paraphrases_of(host, request, self.paraphraser, self.max_candidates)
-        for image, source in enumerate(sources):
+        for image, source in ((at, sources[at]) for at in images):
             attempt = Attempt(host, request, image, limits, signal, references, observing=observing)
             history = History(self.max_attempts, source, notes=[*notes, *[NO_REFERENCES] * empty])
             if attempt.prompt in request.unread:

@@ -10,6 +10,7 @@ import typer
 
 from .. import __version__
 from ..core.errors import PrssError, first_line
+from ..preflight import check_options, check_registered
 from .audit import audit
 from .calibrate import calibrate
 from .demo import demo
@@ -38,6 +39,8 @@ def _plainly(command: Callable[..., None]) -> Callable[..., None]:
                 warnings.showwarning = lambda message, *_, **__: _tell("Notice", message)
                 # What one library deprecates in another is nothing that a user can act on.
                 warnings.filterwarnings("ignore", message=".*deprecated")
+                check_options(values)
+                check_registered(values)
                 command(**values)
         except (PrssError, OSError) as error:
             _tell("Error", error)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..core.errors import InputError
 from ..options import (
     BatchSize,
     Column,
@@ -22,8 +23,9 @@ UNRESOLVED_EXIT = 3
 
 
 class OnUnresolved(StrEnum):
-    warn = "warn"
     error = "error"
+    warn = "warn"
+    ignore = "ignore"
 
 
 def generate(
@@ -43,16 +45,23 @@ def generate(
         "prss-output"
     ),
     on_unresolved: Annotated[
-        OnUnresolved, typer.Option(help="With error, withhold such images and exit with 3.")
-    ] = OnUnresolved.warn,
+        OnUnresolved | None,
+        typer.Option(
+            help="With error, the default, other seeds are tried, and then such an image is "
+            "withheld and the exit status is 3. With the others, it is written."
+        ),
+    ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Skip what this command has already made in --out.")
     ] = False,
 ) -> None:
     """Generate guarded images, with a report on each. Image number k has the seed --seed + k."""
+    if guarding.observe and on_unresolved == "error":
+        raise InputError("--observe delivers every image, so leave out --on-unresolved error.")
     from ..workflows.generate import run as workflow
 
-    texts, withhold = workflow.prompts_from(prompt, prompts, column), on_unresolved == "error"
+    texts = workflow.prompts_from(prompt, prompts, column)
+    withhold = on_unresolved in (None, "error") and not guarding.observe
     made = workflow.generate(
         model_of(options),
         guarding,
@@ -71,7 +80,7 @@ def generate(
     _summarise(made)
     if made.cut:
         typer.echo(f"Notice: {made.cut} prompts were cut at the tokenizer's limit.", err=True)
-    if unresolved := made.statuses["unresolved"]:
+    if (unresolved := made.statuses["unresolved"]) and on_unresolved != "ignore":
         fate = "were withheld" if withhold else "may be copies"
         fate += ", since --observe treats none" * guarding.observe
         typer.echo(f"Warning: {unresolved} images are unresolved and {fate}.", err=True)

@@ -70,7 +70,6 @@ class CheckImages:
             verdict, any_copy = _verdict(picture, match, known.threshold), any_copy or copied
             sheets.append(_pair(picture, match, verdict, copied))
             lines.append(f"Image {at + 1}: {verdict}.".replace("\n", ": "))
-        lines += [f"Not compared: {each}" for each in known.unreadable[:10]]
         inputs.tell(node, report := "\n".join(lines))
         if any_copy and stop_on_copy:
             raise CopyFound(report)

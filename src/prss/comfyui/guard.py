@@ -20,7 +20,8 @@ from ..methods import AUTO, REFERENCES_ALONE
 from ..paraphrasers.fixed import FixedParaphraser
 from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
 from ..store.decisions import DecisionLog, limits_of
-from ..treatment import Treatment, must_be_withheld
+from ..treatment import Treatment
+from ..withholding import must_be_withheld
 from . import inputs
 from .calibrate import Calibration
 
@@ -140,13 +141,15 @@ class _Wrapper:
             "observe" if self.mode == OBSERVE else "enforce",
         )
         entry = treatment.thresholds_under(request.conditions)
+        notes = [OTHER_TEXT] * bool(self.text and not prompt)
         try:
-            outputs, reports = treatment.run(
-                host, request, [OTHER_TEXT] * bool(self.text and not prompt)
-            )
+            if self.mode == STOP:
+                made = [own[-1] for own in treatment.with_replacements(host, request, notes)]
+            else:
+                made = treatment.run(host, request, notes)
         finally:
             host.close()
-        samples = host.samples_of(outputs)
+        outputs, reports = [x.output for x in made], [x.report for x in made]
         stopping = self.mode == STOP and any(map(must_be_withheld, reports))
         log = DecisionLog(Path(folder_paths.get_output_directory(), "prss-decisions.jsonl"), True)
         shared = {"seed": sampling.extra_args.get("seed"), "delivered": not stopping}
@@ -157,5 +160,6 @@ class _Wrapper:
         inputs.tell(self.node, "\n".join(said))
         if stopping:
             advice = "Reword the prompt, or give the guard its prompt, clip, vae and references."
-            raise UnresolvedError(" ".join([*said, advice]), Result(samples, reports))
-        return samples
+            others = [None if must_be_withheld(x.report) else x.output.image for x in made]
+            raise UnresolvedError(" ".join([*said, advice]), Result(others, reports))
+        return host.samples_of(outputs)

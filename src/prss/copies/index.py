@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from ..datasets.archives import stamp_of
@@ -74,7 +74,10 @@ class Index:
     def _store(self, shard: Shard, stamps: list[str]) -> Path:
         path = self._folder / f"{uuid.uuid4().hex}.safetensors"
         with replacing(path) as scratch:
-            save_file(shard, scratch, {"version": INDEX_VERSION, "stamps": json.dumps(stamps)})
+            # `save_file` has an error of its own for a full disk.
+            scratch.write_bytes(
+                save(shard, {"version": INDEX_VERSION, "stamps": json.dumps(stamps)})
+            )
         return path
 
     @staticmethod

@@ -15,7 +15,8 @@ from torch import Tensor
 from ..core.errors import InputError
 from ..core.reports import Match
 from ..datasets.archives import stamp_of
-from ..datasets.images import UnreadableImage, readings_of, reference_files, state_of
+from ..datasets.images import UnreadableImage, readings_of, state_of
+from ..datasets.reference_files import check_still_there, reference_files
 from ..runtime.pretrained import cache_folder
 from ..runtime.progress import batched
 from ..store.files import digest
@@ -51,6 +52,7 @@ def _whole(path: Path) -> Path:
 class References:
     """The images below a folder, or the listed files. Only new or changed ones are described.
 
+    A file that can't be read is an error, unless the caller is `lenient` and reports `causes`.
     There may be none yet. Other threads can go on looking pictures up while the set changes.
     """
 
@@ -62,6 +64,7 @@ class References:
         weights: str | None = None,
         threshold: float | None = None,
         index: AnyPath | None = None,
+        lenient: bool = False,
     ) -> None:
         if not isinstance(descriptor, Descriptor):
             descriptor = descriptor_named(descriptor, weights, threshold)
@@ -71,16 +74,17 @@ class References:
         self.folder = Path(images) if isinstance(images, str | os.PathLike) else None
         self._listed = [] if isinstance(images, str | os.PathLike) else list(map(Path, images))
         self._removed: set[Path] = set()
-        self._changing = threading.Lock()
+        self._changing, self._lenient = threading.Lock(), lenient
         common = os.path.commonpath([file.absolute() for file in self._listed] or [Path()])
         home = self.folder or Path(common)
         weights_file = Path(descriptor.weights)
         source = stamp_of(weights_file) if weights_file.is_file() else descriptor.weights
         parent = Path(index) if index else cache_folder("indexes") / digest(home.absolute())[:16]
         self._index_folder = parent / f"{descriptor.name}-{digest(source)[:12]}"
+        self._record = parent / f"held-{digest(home.absolute())[:16]}.json"
         self.causes: dict[Path, str] = {}
         self._state = self._state_now()
-        self._read(self._files())
+        self._read()
         if self.causes and not self.paths:
             raise InputError(
                 f"{home} holds no readable image. The first failure: {self.unreadable[0]}"
@@ -95,19 +99,27 @@ class References:
     def _state_now(self) -> Any:
         return self.folder and state_of(self.folder), list(map(stamp_of, self._listed))
 
-    def _files(self) -> list[Path]:
-        if self.folder and not self.folder.is_dir():
-            raise InputError(f"There is no folder of reference images at {self.folder}.")
-        files = dict.fromkeys(
-            [*(reference_files(self.folder) if self.folder else ()), *self._listed]
-        )
-        return [file for file in files if not self._removed or _whole(file) not in self._removed]
+    def _is_removed(self, file: Path) -> bool:
+        """By its own name, or by its archive's."""
+        return bool(self._removed and self._removed & {(whole := _whole(file)), *whole.parents})
 
-    def _read(self, files: list[Path]) -> None:
+    def _read(self) -> None:
+        """After an error the references stay as they were."""
         descriptor, folder, self.causes = self.descriptor, self._index_folder, {}
+        found, self.causes = reference_files(self.folder, self._listed)
+        if self.folder:
+            check_still_there(self.folder, found, self._record)
+        files = [x for x in found if not self._is_removed(x)]
         index = Index(folder, files, partial(self._describe, 0))
         # A model may have learned a picture as it is stored, and not as it is shown.
         stored = Index(folder / "stored", index.marked(TWOFOLD), partial(self._describe, -1))
+        self.causes = {x: cause for x, cause in self.causes.items() if not self._is_removed(x)}
+        if self.causes and not self._lenient:
+            more = f" So it is with {len(self.causes) - 1} more." * (len(self.causes) > 1)
+            raise InputError(
+                f"Can't read the reference {self.unreadable[0]}.{more} It would block nothing, so "
+                "save it as a picture, or move it away."
+            )
         self._index, self.paths, self.search = index, index.paths, descriptor.search(index)
         readings = [(self.paths, self.search), (stored.paths, descriptor.search(stored))]
         self._readings = [(paths, search) for paths, search in readings if paths]
@@ -117,25 +129,33 @@ class References:
         """Take in the files that have come, gone or changed since they were last read."""
         with self._changing:
             if (state := self._state_now()) != self._state:
-                self._read(self._files())
+                self._state = None
+                self._read()
                 self._state = state
 
     def add(self, path: AnyPath) -> None:
-        """One more picture, which stays where it is. An unreadable one raises an InputError."""
-        readings_of(file := Path(path), self.descriptor.enough_pixels)
+        """One more picture or archive, which stays where it is. An unreadable one is an error."""
+        files, causes = reference_files(None, [file := Path(path)])
+        if causes:
+            raise UnreadableImage(f"{file}: {causes[file]}")
+        for each in files:
+            readings_of(each, self.descriptor.enough_pixels)
         with self._changing:
             self._removed.discard(_whole(file))
-            if _whole(file) not in map(_whole, self._files()):
+            known = reference_files(self.folder, self._listed)[0]
+            if not {*map(_whole, files)} <= {*map(_whole, known)}:
                 self._listed.append(file)
-            self._read(self._files())
+            self._read()
 
     def remove(self, path: AnyPath) -> None:
-        """One picture fewer. Its file is not deleted."""
+        """One picture or archive fewer. Its file is not deleted."""
         with self._changing:
-            if (file := _whole(Path(path))) not in map(_whole, self._index.stamps):
-                raise InputError(f"{path} is not among the references.")
-            self._removed.add(file)
-            self._read(self._files())
+            known = [_whole(x) for x in (*self._index.stamps, *self.causes)]
+            file = _whole(Path(path))
+            if not file.is_dir() and any(x == file or file in x.parents for x in known):
+                self._removed.add(file)
+                return self._read()
+        raise InputError(f"{path} is not among the references.")
 
     def required(self) -> "References":
         """For work that would say nothing with none."""
@@ -145,7 +165,7 @@ class References:
 
     @property
     def unreadable(self) -> list[str]:
-        """Each file that was skipped, with the cause."""
+        """Each file that can't be read, with the cause."""
         return [f"{file}: {cause}" for file, cause in self.causes.items()]
 
     @property
@@ -168,7 +188,8 @@ class References:
                 readings = readings_of(file, self.descriptor.enough_pixels)
                 yield file, self.descriptor.prepare(readings[reading]), len(readings) > 1
             except UnreadableImage as error:
-                logger.warning("Skipped %s", error)
+                if self._lenient:
+                    logger.warning("Skipped %s", error)
                 self.causes[file] = str(error).removeprefix(f"{file}: ")
 
     def nearest(self, images: Sequence[Image]) -> list[Match]:

@@ -42,7 +42,7 @@ class ParaphraseError(PrssError):
 
 
 class UnresolvedError(PrssError):
-    """An image was flagged and may still be a copy. `result` holds the whole call's output."""
+    """An image may be a copy, and was withheld. `result.images` has None in its place."""
 
     def __init__(self, message: str, result: "Result") -> None:
         super().__init__(message)

@@ -3,16 +3,19 @@
 import base64
 import zlib
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 VALUES = 8
 _RECORD = np.dtype([("name", "<u4"), ("values", "<f4", VALUES)])
 
 
-def spread(flat: Tensor) -> Tensor:
+def spread(flat: "Tensor") -> "Tensor":
     flat = flat.repeat(VALUES) if len(flat) < VALUES else flat
     # An odd stride, so that the values don't all come from one column.
     return flat[:: (len(flat) // VALUES - 1) | 1][:VALUES]

@@ -91,6 +91,9 @@ class Host(Protocol):
     ) -> Mapping[int, Output]:
         """One stock call. It returns the images that it took to the end, which may be none."""
 
+    def reseeded(self, request: Request, seeds: Mapping[int, int]) -> Request:
+        """The same, with the noise of these seeds for the images at their places."""
+
     def rehearsal(self, request: Request, guidance: Guidance) -> Request:
         """The same noise under `guidance` alone. It can be run in the middle of `request`."""
 

@@ -19,17 +19,17 @@ CLOSER_LOOK = 0.1
 
 
 def treat(method: Method, starts: Sequence[tuple[Attempt, History]]) -> list[Case]:
-    """Takes each image of a request, in order, from its first attempt to the one that is kept."""
+    """Takes some images of a request, each from its first attempt to the one that is kept."""
     host, request, limits = starts[0][0].host, starts[0][0].request, starts[0][0].thresholds
     known = limits.detectors if limits else {}
     detectors = [x for x in method.detectors if not x.calibrated or x.key in known]
     budget = tuple(x.key for x in detectors if x.calibrated)
-    cases = [
-        Case(
+    cases = {
+        attempt.image: Case(
             replace(attempt, budget=budget, retry_rate=method.retry_rate), history, method.remedies
         )
         for attempt, history in starts
-    ]
+    }
 
     def passing(seen: dict[Case, Attempt]) -> dict[Case, Attempt]:
         for detector in detectors:
@@ -51,12 +51,12 @@ def treat(method: Method, starts: Sequence[tuple[Attempt, History]]) -> list[Cas
         return [image for image in frames if image not in dropped]
 
     needed = [x for x in method.detectors if x.needed(request.conditions)]
-    while plans := {x.attempt.image: x.attempt.plan for x in cases if x.output is None}:
+    while plans := {at: x.attempt.plan for at, x in cases.items() if x.output is None}:
         made = host.run(request, plans, on_frame)
         finished = {cases[at]: replace(cases[at].attempt, output=x) for at, x in made.items()}
         for case in passing(finished):
             _keep(case, made[case.attempt.image], needed)
-    return cases
+    return list(cases.values())
 
 
 def _readings(detector: Detector, seen: Mapping[Case, Attempt]) -> Iterator[tuple[Case, Reading]]:

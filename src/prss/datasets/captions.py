@@ -1,8 +1,9 @@
 """From what a caption file says to the prompts that a trainer made of it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, product
+from math import prod
 from pathlib import Path
 
 from ..core.errors import InputError
@@ -16,7 +17,16 @@ _WILDCARD = re.compile(r"(?<!\{)\{([^{}]*\|[^{}]*)\}")
 _MARKS = re.compile(r"\s*,?\s*(?:\|\|\||;;;)\s*")
 # kohya captions a picture by its folder, REPEATS_CAPTION. Four digits are a year.
 REPEATS = re.compile(r"\d{1,3}_(.+)")
-MAX_WILDCARD_FORMS = 16
+MAX_WILDCARD_FORMS = 256
+
+
+def _choices(line: str) -> list[list[str]]:
+    parts = _WILDCARD.split(_MARKS.sub(", ", line))
+    return [part.split("|") if at % 2 else [part] for at, part in enumerate(parts)]
+
+
+def has_too_many_forms(caption: str) -> bool:
+    return any(prod(map(len, _choices(x))) > MAX_WILDCARD_FORMS for x in caption.splitlines())
 
 
 def _forms(caption: str) -> list[str]:
@@ -24,9 +34,7 @@ def _forms(caption: str) -> list[str]:
     lines = [line for line in caption.splitlines() if line.strip()]
     forms = [caption if len(lines) > 1 else "", *lines]
     for line in lines:
-        parts = _WILDCARD.split(_MARKS.sub(", ", line))
-        choices = (part.split("|") if at % 2 else [part] for at, part in enumerate(parts))
-        forms += map("".join, islice(product(*choices), MAX_WILDCARD_FORMS))
+        forms += map("".join, islice(product(*_choices(line)), MAX_WILDCARD_FORMS))
     return [form for form in dict.fromkeys(forms) if form.strip()]
 
 
@@ -35,6 +43,7 @@ class Wording:
     """`prompt` and `defaults` are for pictures with no caption. A template `prompt` is for all.
 
     Trainers differ in what they make of a file, and some ignore it. `every_reading` tries them all.
+    Each `recorded` word is a trigger that the LoRA's file names, and gives further readings.
     """
 
     prompt: str | None = None
@@ -43,12 +52,23 @@ class Wording:
     prefix: str = ""
     suffix: str = ""
     every_reading: bool = False
+    replacements: tuple[tuple[str, str], ...] = ()
+    recorded: tuple[str, ...] = ()
 
     @property
     def is_template(self) -> bool:
         return bool(self.prompt and (_CAPTION.search(self.prompt) or _FILE_NAME in self.prompt))
 
     def prompts(self, picture: Path, captions: list[str]) -> list[str]:
+        for old, new in self.replacements:
+            captions = [caption.replace(old, new) for caption in captions]
+        readings = [replace(self, trigger=word) for word in self.recorded]
+        # A placeholder has no reading without a word.
+        if self.trigger or not (readings and any(map(TRIGGER.search, captions))):
+            readings.insert(0, self)
+        return list(dict.fromkeys(x for each in readings for x in each._read(picture, captions)))
+
+    def _read(self, picture: Path, captions: list[str]) -> list[str]:
         forms = [form for x in captions for form in _forms(x)] if self.every_reading else captions
         if not forms or self.every_reading:
             by_folder = REPEATS.fullmatch(picture.parent.name)
@@ -60,7 +80,7 @@ class Wording:
         if self.prompt and self.is_template:
             around = _CAPTION.split(self.prompt)
             forms = [form.join(around) for form in forms] if len(around) > 1 else [self.prompt]
-        framed = (" ".join(filter(None, (self.prefix, form, self.suffix))) for form in forms)
+        framed = (f"{self.prefix}{form}{self.suffix}" for form in forms)
         named = (form.replace(_FILE_NAME, picture.stem) for form in framed)
         return list(dict.fromkeys(self._triggered(form, picture) for form in named))
 

@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..core.errors import InputError, first_line
 from ..store.files import replacing
@@ -22,7 +22,6 @@ _BY_PLUGIN = {".jxl", ".heic", ".heif", ".hif"}
 # Pictures all the same, so that one of them is named as unread, and not passed over.
 _UNDECODED = {".svg", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"}
 _UNDECODED |= {".mp4", ".mov", ".webm", ".mkv", ".avi"}
-_CAPTIONS = {".txt", ".caption", ".json"}
 _PHOTO_FORMATS = {"JPEG", "MPO", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "JXL", "TIFF"}
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
@@ -51,9 +50,23 @@ def _turn(image: Image.Image) -> str | None:
     return None
 
 
+def eight_bit(image: Image.Image) -> Image.Image:
+    """Converting deep grey would clip it, and not scale it."""
+    if image.mode.startswith("I"):
+        return image.convert("I").point(lambda value: value / 257).convert("L")
+    if image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
+        return image.point(lambda value: value * 255).convert("L")
+    return image
+
+
 def read_image(path: Path, enough: int | None = None) -> Image.Image:
     """A JPEG is decoded smaller, and so faster, where that leaves `enough` pixels a side."""
     return readings_of(path, enough)[0]
+
+
+def read_fitted(path: Path, size: tuple[int, int]) -> Image.Image:
+    """Cropped and scaled, so that many can be held at once."""
+    return ImageOps.fit(read_image(path, 2 * max(size)), size)
 
 
 def readings_of(path: Path, enough: int | None = None) -> list[Image.Image]:
@@ -65,12 +78,7 @@ def readings_of(path: Path, enough: int | None = None) -> list[Image.Image]:
                 file.draft(None, (enough, enough))
             # Some formats are turned as they load.
             file.load()
-            image, turn = file.copy(), _turn(file)
-        if image.mode.startswith("I"):
-            # Converting 16-bit grey would clip it, and not scale it.
-            image = image.convert("I").point(lambda value: value / 257).convert("L")
-        elif image.mode == "F" and image.getextrema()[1] <= 1:  # type: ignore[operator]
-            image = image.point(lambda value: value * 255).convert("L")
+            image, turn = eight_bit(file.copy()), _turn(file)
         layered = image.convert("RGBA") if image.has_transparency_data else None
         stored = shown = (layered or image).convert("RGB")
         if layered and layered.getchannel("A").histogram()[255] < image.width * image.height:
@@ -120,14 +128,6 @@ def image_files(folder: Path) -> Iterator[Path]:
     """Every image below `folder`, apart from hidden ones."""
     files = (path for path in walk(folder) if not path.name.startswith("."))
     return (path for path in files if path.suffix.lower() in image_suffixes())
-
-
-def reference_files(folder: Path) -> Iterator[Path]:
-    """The same, and those whose names don't say so, such as `case17` or `a.jpg_large`."""
-    for path in walk(folder):
-        suffix = path.suffix.lower()
-        if not path.name.startswith(".") and suffix not in _CAPTIONS:
-            yield from [path] * (suffix in image_suffixes() or is_image(path))
 
 
 def state_of(folder: Path) -> int:

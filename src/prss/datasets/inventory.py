@@ -14,8 +14,8 @@ from .images import UnreadableImage, image_suffixes, is_image, read_image, walk
 
 CAPTIONS = (".txt", ".caption", ".captions", ".cap", ".text", ".tags", ".tag", ".prompt")
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", *archives.COLUMNAR)
-_CACHES = {".npz", ".npy", ".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".db", ".ini"}
-_CACHES |= {".cls", ".xmp", ".aae", ".xml", ".md5", ".sha1", ".sha256", ".bak"}
+CACHES = {".npz", ".npy", ".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".db", ".ini"}
+CACHES |= {".cls", ".xmp", ".aae", ".xml", ".md5", ".sha1", ".sha256", ".bak"}
 _UNOPENED = {".7z", ".rar", ".gz", ".bz2", ".xz", ".zst", ".tfrecord", ".tfrecords", ".lmdb"}
 _UNOPENED |= {".mdb", ".mds", ".h5", ".hdf5", ".xlsx", ".xls", ".ods"}
 _HELD_OUT = {"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"}
@@ -75,7 +75,7 @@ def _unpacked(path: Path) -> Iterator[Path]:
         raise InputError(f"Can't read {path}: {first_line(error)}.") from error
 
 
-def _is_hidden(path: Path, root: Path) -> bool:
+def is_hidden(path: Path, root: Path) -> bool:
     return any(x.startswith(".") or x == "__MACOSX" for x in path.parts[len(root.parts) :])
 
 
@@ -96,7 +96,7 @@ def take_inventory(root: Path, ignored: Collection[Path] = ()) -> Inventory:
     held_out = _held_out(root, files)
     for path in files:
         suffix = path.suffix.lower()
-        if _is_hidden(path, root):
+        if is_hidden(path, root):
             skip(path, "hidden")
         elif held_out and not held_out.isdisjoint([path, *path.parents]):
             skip(path, "in a held-out split")
@@ -110,7 +110,7 @@ def take_inventory(root: Path, ignored: Collection[Path] = ()) -> Inventory:
             skip(path, "a table inside an archive: unpack it", True)
         elif suffix in TABLES:
             found.tables.append(path)
-        elif suffix in _CACHES:
+        elif suffix in CACHES:
             skip(path, "a cache, weights or annotations")
         elif suffix in _UNOPENED or archives.is_bundle(path):
             skip(path, "an archive or table of a kind that prss can't open: unpack it", True)

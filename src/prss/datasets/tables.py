@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from ..core.errors import InputError, first_line
+from .text import opened_as_text
 
 # Where in the file, and either a row by column or a bare value.
 Record = tuple[str, Any]
@@ -204,11 +205,11 @@ def read_records(
         if suffix in (".parquet", ".arrow") and content is None:
             yield from ((f"row {n}", row) for n, row in enumerate(columnar_rows(path), 1))
         elif suffix in _TEXT_READERS:
-            with io.TextIOWrapper(content or path.open("rb"), "utf-8-sig", newline="") as file:
+            with opened_as_text(content or path.open("rb")) as file:
                 yield from _TEXT_READERS[suffix](file, wanted)
         else:
             raise ValueError("use .txt, .csv, .tsv, .json, .jsonl or .parquet")
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError, AttributeError, TypeError, csv.Error) as error:
         cause = getattr(error, "strerror", None) or first_line(error)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ..core.errors import InputError
 from . import archives
-from .captions import REPEATS, Wording
+from .captions import MAX_WILDCARD_FORMS, REPEATS, Wording, has_too_many_forms
 from .images import image_files
 from .inventory import CAPTIONS, TABLES, Inventory, Skipped, take_inventory
 from .listings import METADATA, Finder, Row, captions_in, read_listing, records_of
 from .prompts import PROMPT_COLUMNS, check_cell
 from .tables import NotATable, column_key
-from .trainers import Subset, locate, read_subsets
+from .trainers import Subset, UnknownConfiguration, locate, read_subsets
 
 _NOTES = re.compile(r"readme|licen[sc]e|notice|notes|credits|requirements|sample.?prompt", re.I)
 # ai-toolkit's caption for a folder's pictures that have none.
@@ -57,6 +57,10 @@ def _text_of(path: Path) -> str:
     return text
 
 
+def _cause(error: InputError, path: Path) -> str:
+    return str(error).removeprefix(f"Can't read {path}: ").replace(str(path), "it").rstrip(".")
+
+
 def _own_name(path: Path) -> str:
     """What NAME.txt and NAME.png.txt have in common with NAME.png and its stem."""
     return str(path.with_suffix("")).casefold()
@@ -73,6 +77,7 @@ class _Reader:
     captions: dict[Path, list[str]] = field(default_factory=lambda: defaultdict(list))
     kinds: dict[Path, str] = field(default_factory=dict)
     wordings: dict[Path, list[Wording]] = field(default_factory=dict)
+    maybe: list[Wording] = field(default_factory=list)
 
     def skip(self, path: Path, reason: str, unread: bool = False) -> None:
         self.found.skipped.append(Skipped(path, reason, unread))
@@ -129,7 +134,7 @@ class _Reader:
             for name in (_own_name(picture), str(picture).casefold()):
                 owners[name].append(picture)
         loose = [path for path in files.tables + files.others if _own_name(path) not in owners]
-        settings = {x: subsets for x in loose if configurations and (subsets := read_subsets(x))}
+        settings = self._configurations(loose) if configurations else {}
 
         masks: set[Path] = set()
         finder = Finder(files.pictures)
@@ -141,7 +146,19 @@ class _Reader:
             self.skip(path, "no picture or caption")
         archived = {above for picture in files.pictures if settings for above in picture.parents}
         for config, subsets in settings.items():
-            self.read_configuration(config, subsets, folder.resolve(), archived)
+            if subsets:
+                self.read_configuration(config, subsets, folder.resolve(), archived)
+
+    def _configurations(self, files: list[Path]) -> dict[Path, list[Subset]]:
+        found = {}
+        for path in files:
+            try:
+                if subsets := read_subsets(path):
+                    found[path] = subsets
+            except UnknownConfiguration as error:
+                self.skip(path, _cause(error, path), True)
+                found[path] = []
+        return found
 
     def read_configuration(
         self,
@@ -152,14 +169,18 @@ class _Reader:
     ) -> None:
         """What lies below `root` is read already, and is only told how it was captioned."""
         named: dict[Path, str] = {}
-        absent, alone = [], root if len({x.folder for x in subsets}) == 1 else None
+        absent = []
         for subset in dict.fromkeys(subsets):
-            folder = locate(subset.folder, config, archived) or alone
+            folder = locate(subset.folder, config, archived)
             # Two paths from another machine may end alike, and only one be here.
             if folder is None or Path(named.setdefault(folder, subset.folder)) != Path(
                 subset.folder
             ):
                 absent.append(subset.folder)
+                if root:
+                    # It may be these very pictures, so their copies are looked for in its words.
+                    plain = replace(subset, prompts=None)
+                    self.maybe.append(self.wording_for(plain, config))
                 continue
             is_read = folder in self.wordings or (root and folder.is_relative_to(root))
             self.wordings.setdefault(folder, []).append(self.wording_for(subset, config))
@@ -168,10 +189,15 @@ class _Reader:
                 self.read_table(_located(subset.table, config), folder)
             elif not is_read:
                 self.read_folder(folder, configurations=False)
-        if absent and not root:
-            raise InputError(f"{config} names {absent[0]}, which isn't on this machine.")
-        if absent:
-            self.skip(config, f"it names {absent[0]}, which isn't on this machine", True)
+        lost = absent and f"names {absent[0]}, which isn't on this machine. Correct that path"
+        if lost and not root:
+            raise InputError(f"{config} {lost}.")
+        if unknown := [key for subset in subsets for key in subset.unknown]:
+            self.skip(
+                config, f"its {unknown[0]} changes captions in a way that prss can't follow", True
+            )
+        elif lost:
+            self.skip(config, f"it {lost}", True)
         else:
             self.found.sources.append(config)
 
@@ -185,6 +211,7 @@ class _Reader:
             defaults=tuple(defaults),
             prefix=subset.prefix,
             suffix=subset.suffix,
+            replacements=subset.replacements,
         )
 
     def _try_table(self, table: Path, finder: Finder) -> set[Path]:
@@ -199,6 +226,12 @@ class _Reader:
                 if self._may_hide_captions(table, self._rows(table, table.parent, finder, False)):
                     return set()
             self.skip(table, "a table or settings with no captions")
+            return set()
+        except InputError as error:
+            if official:
+                raise
+            # It may be a stray file, so the rest of the set is still worth auditing.
+            self.skip(table, _cause(error, table), not _NOTES.search(table.stem))
             return set()
         if official or any(row.found for row in rows):
             return self.add_rows(table, rows)
@@ -272,7 +305,11 @@ class _Reader:
         for picture, captions in self.captions.items():
             above = (*picture.parents, *picture.resolve().parents) if self.wordings else ()
             own = (self.wordings[folder] for folder in above if folder in self.wordings)
-            wordings = next(own, [self.wording])
+            wordings = next(own, [self.wording, *self.maybe])
+            if self.wording.every_reading and any(map(has_too_many_forms, captions)):
+                self.skip(
+                    picture, f"its caption has over {MAX_WILDCARD_FORMS} choices of wildcards", True
+                )
             if not (prompts := [x for each in wordings for x in each.prompts(picture, captions)]):
                 self.found.uncaptioned.append(picture)
             elif not captions and wordings == [self.wording] and REPEATS.match(picture.parent.name):

@@ -99,9 +99,9 @@ class UpsideDown(RestoringDetector):
         return not now.prompted
 
     def applies(self, attempt: Attempt) -> bool:
-        """A LoRA's own detector has the spread already."""
-        covered = attempt.request.adapters and self._is_blurred(attempt)
-        return attempt.output is not None and not covered
+        """A sound LoRA's pictures may gain in shape, so only a model that copies is asked then."""
+        copies = "copies" in attempt.limits.detectors[self.key].state
+        return attempt.output is not None and (copies or not attempt.request.adapters)
 
     def measure_pictures(self, pictures: Sequence[Picture]) -> Sequence[Sequence[float]]:
         levels = self.settings(lead := pictures[0].attempt)

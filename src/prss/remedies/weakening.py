@@ -10,7 +10,7 @@ from ..detectors.restoration import Picture
 from ..detectors.upside_down_lora import LoraUpsideDown, knowledge
 
 # Shares of the user's strength.
-STRENGTHS = (0.75, 0.6, 0.45, 0.3)
+STRENGTHS = (0.55, 0.4, 0.3, 0.2)
 
 
 def at_fault(attempt: Attempt, latent: Tensor, detector: str) -> list[str]:

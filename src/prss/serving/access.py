@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -13,7 +14,7 @@ from ..core.errors import InputError
 from .protocol import Refusal
 
 KEY_VARIABLE, MORE_KEYS_VARIABLE, ADMIN_VARIABLE = "PRSS_API_KEY", "PRSS_API_KEYS", "PRSS_ADMIN_KEY"
-REQUEST_ID = "prss.request_id"
+REQUEST_ID, LOGGED, KEY_ID = "prss.request_id", "prss.logged", "prss.key_id"
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
@@ -51,8 +52,15 @@ class Access:
             raise InputError(f"A key holds the character {odd[0]!r}, which no header can carry.")
         return cls(keys, admin, host)
 
+    def is_admin(self, request: Request) -> bool:
+        with suppress(Refusal):
+            return bool(self.admin_key and _among(request, [self.admin_key]))
+        return False
+
     def customer(self, request: Request) -> str | None:
         """The id of the request's key, if the server has keys."""
+        if self.is_admin(request):
+            return "admin"
         if self.keys:
             return id_of("key", _among(request, self.keys))
         # Or any web page could reach a keyless server, with a form or by its own name for loopback.
@@ -68,3 +76,4 @@ class Access:
         if not self.admin_key:
             raise Refusal(403, "admin_is_off", f"This server was started without {ADMIN_VARIABLE}.")
         _among(request, [self.admin_key])
+        request.scope[KEY_ID] = "admin"

@@ -1,6 +1,7 @@
 """The operator's routes: takedowns and appeals. Each change is logged."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,16 +9,17 @@ from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..copies.references import References
-from ..datasets.images import walk
+from ..datasets.images import UnreadableImage, read_image
+from ..store.decisions import DecisionLog
 from ..store.files import relative, replacing, unused_path
 from . import bodies
-from .access import Access, id_of, request_id
+from .access import LOGGED, Access, id_of, request_id
 from .allowances import Allowances
 from .protocol import MAX_PROMPT_CHARACTERS, Refusal
 from .service import Service
 
-# Hidden, so that what lies there is no reference.
-LIFTED = ".lifted"
+# Hidden, so that they are no references. The second is the log of a server that has no other.
+LIFTED, OWN_LOG = ".lifted", ".takedowns.jsonl"
 
 
 class Appeal(BaseModel):
@@ -47,13 +49,23 @@ def admin_routes(service: Service, access: Access) -> APIRouter:
     router = APIRouter(prefix="/admin", dependencies=[Depends(access.admin)])
 
     def record(request: Request, event: str, **fields: Any) -> None:
+        """Before the change itself, so that none goes unlogged."""
+        line = {"event": event, "request_id": request_id(request)} | fields
         if service.log:
-            service.log.append([{"event": event, "request_id": request_id(request)} | fields])
+            service.readiness.write([line])
+        else:
+            DecisionLog(known()[1] / OWN_LOG).append([line])
+        request.scope[LOGGED] = True
 
     def known() -> tuple[References, Path]:
+        """Also while some can't be read, so that those can be found and lifted."""
         if (references := service.guard.references) is None or references.folder is None:
             raise Refusal(409, "no_references", "This server was started without --references.")
-        service.drawer.refresh()
+        try:
+            service.readiness.refresh()
+        except Refusal:
+            if not references.causes:
+                raise
         return references, references.folder
 
     def allowances() -> Allowances:
@@ -64,32 +76,36 @@ def admin_routes(service: Service, access: Access) -> APIRouter:
     @router.get("/references")
     def list_references() -> Any:
         references, folder = known()
-        others = {x for x in walk(folder) if not x.name.startswith(".")} - set(references.paths)
-        causes = {relative(x, folder): references.causes.get(x, "it is no picture") for x in others}
-        names = [relative(path, folder) for path in references.paths]
+        causes = {relative(path, folder): cause for path, cause in references.causes.items()}
+        names = [relative(x, folder) for x in references.paths if x not in references.causes]
         return {"data": names, "unreadable": service.discreet(causes)}
 
     @router.post("/references")
     def take_down(request: Request, content: Annotated[bytes, Depends(_upload)]) -> Any:
-        (references, folder), digest = known(), hashlib.sha256(content).hexdigest()
+        (_, folder), digest = known(), hashlib.sha256(content).hexdigest()
         with bodies.opened(content, "image") as picture:
             name = f"{digest[:24]}.{str(picture.format).lower()}"
         with replacing(folder / name) as scratch:
             scratch.write_bytes(content)
-        references.refresh()
-        if cause := references.causes.get(folder / name):
-            (folder / name).unlink()
-            raise Refusal(400, "invalid_image", f"image: {cause}.", "image")
-        record(request, "takedown", reference=name, sha256=digest)
+            try:
+                read_image(scratch)
+            except UnreadableImage:
+                raise Refusal(400, "invalid_image", "image: It can't be read.", "image") from None
+            record(request, "takedown", reference=name, sha256=digest)
+        known()
         return {"id": name, "blocked": service.guard.mode == "enforce"}
 
     @router.delete("/references/{name:path}")
     def lift(request: Request, name: str) -> Any:
         references, folder = known()
-        if (path := folder / name) not in (*references.paths, *references.causes):
+        path, every = folder / name, (*references.paths, *references.causes)
+        if path in every and not os.path.lexists(path):
+            raise Refusal(409, "in_an_archive", "Lift its whole archive, or take it out of that.")
+        if path.is_dir() or not any(x == path or path in x.parents for x in every):
             raise Refusal(404, "unknown_reference", "There is no such reference.")
         record(request, "takedown lifted", reference=name)
-        path.replace(unused_path(folder / LIFTED / path.name))
+        # Beside the file, so that its folder doesn't look like a lost mount.
+        path.replace(unused_path(path.parent / LIFTED / path.name))
         return {"id": name, "deleted": True}
 
     @router.get("/allowed")
@@ -118,8 +134,8 @@ def admin_routes(service: Service, access: Access) -> APIRouter:
     def revoke(request: Request, name: str) -> Any:
         if name not in allowances().read():
             raise Refusal(404, "unknown_allowance", "There is no such allowance.")
-        allowances().revoke(name)
         record(request, "allowance revoked", allowed=name)
+        allowances().revoke(name)
         return {"id": name, "deleted": True}
 
     return router

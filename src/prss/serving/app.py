@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -16,11 +17,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..store.drawing import render_page
 from . import bodies
-from .access import REQUEST_ID, Access, request_id
+from .access import KEY_ID, LOGGED, REQUEST_ID, Access, request_id
 from .admin import admin_routes
 from .protocol import ImageRequest, Refusal
-from .queueing import Queue
+from .queueing import CLIENT_LEFT, Queue
 from .records import Caller
+from .replies import UNRESOLVED
 from .service import Asked, Service
 
 FILES = "v1/images/files/"
@@ -31,7 +33,10 @@ logger = logging.getLogger("prss")
 
 @dataclass
 class _WithRequestId:
-    """`given` is for Ray's proxy, which makes the id and puts it in the reply's header itself."""
+    """A client is told its request's id only once that is in the log.
+
+    `given` is for Ray's proxy, which makes the id and puts it in the reply's header itself.
+    """
 
     app: ASGIApp
     given: bool
@@ -42,7 +47,7 @@ class _WithRequestId:
         scope[REQUEST_ID] = name = theirs or f"req_{secrets.token_hex(12)}"
 
         async def marked(message: Message) -> None:
-            if message["type"] == "http.response.start" and not theirs:
+            if message["type"] == "http.response.start" and scope.get(LOGGED) and not theirs:
                 message = {**message, "headers": [*message["headers"], (ID_HEADER, name.encode())]}
             await send(message)
 
@@ -93,24 +98,38 @@ def create_app(
         observing=service.guard.mode == "observe",
         takes_prompt=service.model.host.pipeline.takes_prompt,
         needs_key=bool(access.keys),
+        has_admin=bool(access.admin_key),
         examples=examples,
     )
 
     async def authorise(request: Request) -> Caller:
-        return Caller(request_id(request), access.customer(request))
+        request.scope[KEY_ID] = key = access.customer(request)
+        return Caller(request_id(request), key, not service.brief or access.is_admin(request))
+
+    def logged(request: Request, refusal: Refusal) -> bool:
+        """A stranger's refusals are not, or anyone could fill the disk."""
+        if service.log is None or refusal.code in (UNRESOLVED, CLIENT_LEFT):
+            return True
+        if KEY_ID not in request.scope:
+            return False
+        line = {"event": "refused", "request_id": request_id(request), "code": refusal.code}
+        with suppress(Refusal):
+            service.readiness.write([line | {"key": request.scope[KEY_ID]}])
+            return True
+        return False
 
     @app.exception_handler(Refusal)
-    async def refuse(request: Request, refusal: Refusal) -> Response:
+    def refuse(request: Request, refusal: Refusal) -> Response:
         outcomes.labels(refusal.code).inc()
         headers = {"Retry-After": str(queue.retry_after)} if refusal.status in (429, 503) else {}
-        return JSONResponse(
-            service.discreet(refusal.body(request_id(request))), refusal.status, headers
-        )
+        request.scope[LOGGED] = logged(request, refusal)
+        body = refusal.body(request_id(request) if request.scope[LOGGED] else None)
+        return JSONResponse(service.discreet(body), refusal.status, headers)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         refusal = Refusal(error.status_code, "unknown_route", error.detail)
-        return JSONResponse(refusal.body(request_id(request)), refusal.status)
+        return JSONResponse(refusal.body(None), refusal.status)
 
     async def failures(request: Request) -> Any:
         try:
@@ -133,6 +152,7 @@ def create_app(
         links = f"{str(public_url or request.base_url).rstrip('/')}/{FILES}"
         reply = await queue.answer(request, Asked(wanted, caller, links, compare, **more))
         outcomes.labels("ok").inc()
+        request.scope[LOGGED] = True
         return _events(reply, event) if wanted.stream else JSONResponse(reply)
 
     @app.post("/v1/images/generations")
@@ -145,15 +165,18 @@ def create_app(
     @app.post("/v1/images/edits")
     async def edits(request: Request, caller: Annotated[Caller, Depends(authorise)]) -> Response:
         queue.check_room()
-        fields, files = await bodies.read_form(request)
+        fields, files = await bodies.read_edit(request)
         others = dict.fromkeys(files.keys() - {"image", "mask"}, "a file")
-        wanted = bodies.checked(lambda: ImageRequest.model_validate(others | fields, strict=False))
+        wanted = bodies.checked(
+            lambda: ImageRequest.model_validate({**others, **fields}, strict=False)
+        )
         return await answer(
             request, caller, wanted, "image_edit.completed", edit=lambda: bodies.edit_of(files)
         )
 
     @app.get(f"/{FILES}{{name}}")
     def linked(name: str) -> Response:
+        service.readiness.refresh()
         if (content := service.links.fetch(name)) is None:
             raise Refusal(404, "unknown_image", "There is no such image. A link lasts an hour.")
         return Response(content, media_type=f"image/{name.rpartition('.')[2]}")
@@ -169,7 +192,10 @@ def create_app(
         return JSONResponse({"object": "list", "data": found})
 
     @app.get("/health")
-    async def health() -> Response:
+    def health(request: Request) -> Response:
+        if faults := service.readiness.faults(not service.brief or access.is_admin(request)):
+            told = {"status": "unavailable", "queue": queue.accepted, "faults": faults}
+            return JSONResponse(service.discreet(told), 503)
         return JSONResponse({"status": "ok", "queue": queue.accepted})
 
     @app.get("/metrics")

@@ -1,19 +1,21 @@
 """Reads what clients send, within limits of size and time."""
 
 import asyncio
+import base64
 import io
+import re
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
 from PIL import Image, ImageOps, UnidentifiedImageError
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from ..core.errors import first_line
-from ..datasets.images import image_suffixes
+from ..datasets.images import eight_bit, image_suffixes
 from .protocol import Edit, Refusal
 
 MAX_JSON_BYTES = 256 * 1024
@@ -87,6 +89,42 @@ async def read_form(request: Request) -> tuple[dict[str, str | list[str]], Files
     return {name: each if len(each) > 1 else each[0] for name, each in texts.items()}, files
 
 
+class _Linked(BaseModel):
+    """OpenAI's way to name a picture in JSON."""
+
+    image_url: str | None = None
+    file_id: str | None = None
+
+    def content(self, param: str) -> bytes:
+        """Nothing is fetched, or a client could make the server reach any address."""
+        if not (found := re.match(r"data:[^,]{0,100};base64,", self.image_url or "", re.I)):
+            message = f"{param}: Send it as a base64 data URL. No address or file id is fetched."
+            raise Refusal(400, "invalid_value", message, param)
+        try:
+            return base64.b64decode(found.string[found.end() :])
+        except ValueError:
+            raise Refusal(400, "invalid_image", f"{param}: Its base64 is broken.", param) from None
+
+
+class _JsonEdit(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    images: list[_Linked] = Field(min_length=1, max_length=MAX_PARTS)
+    mask: _Linked | None = None
+
+
+async def read_edit(request: Request) -> tuple[Mapping[str, Any], Files]:
+    """The fields and the pictures, from a form or from JSON."""
+    if content_type(request) != "application/json":
+        return await read_form(request)
+    body = await read_bytes(request, MAX_UPLOAD_BYTES)
+    edit = checked(lambda: _JsonEdit.model_validate_json(body))
+    files = {"image": [each.content("images") for each in edit.images]}
+    return edit.model_extra or {}, files | (
+        {"mask": [edit.mask.content("mask")]} if edit.mask else {}
+    )
+
+
 @contextmanager
 def opened(content: bytes, param: str) -> Iterator[Image.Image]:
     """Its size is checked before it is decoded."""
@@ -107,7 +145,7 @@ def opened(content: bytes, param: str) -> Iterator[Image.Image]:
 
 def _upright(content: bytes, param: str) -> Image.Image:
     with opened(content, param) as file:
-        return ImageOps.exif_transpose(file).convert("RGBA")
+        return eight_bit(ImageOps.exif_transpose(file)).convert("RGBA")
 
 
 def edit_of(files: Files) -> Edit:

@@ -1,7 +1,7 @@
 """Guarded images for a request: observed, allowed, or enforced and replaced."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -9,22 +9,15 @@ from itertools import islice
 
 from PIL.Image import Image
 
-from ..core.attempt import RETRY_RATE
 from ..core.conditions import Conditions
-from ..core.errors import InputError
-from ..core.randomness import seed_for
-from ..core.reports import Report
 from ..core.thresholds import Limits
 from ..detectors.references import NearestReference
 from ..guard import Guard, run_guarded
-from ..treatment import NO_REFERENCES, must_be_withheld
+from ..withholding import Judged, must_be_withheld, stricter, with_replacements
 from ..workflows.model import Model
 from .allowances import Allowance
 from .batching import Batcher
-from .protocol import Refusal
 from .setups import Setup, Setups
-
-REPLACEMENTS = 2
 
 
 class HungUp(Exception):
@@ -39,11 +32,10 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Drawn(Judged):
     """`together` counts its batch's images. `replaces` is the seed that it stands in for."""
 
     picture: Image
-    report: Report
     seed: int
     conditions: Conditions
     thresholds: Limits | None
@@ -52,10 +44,7 @@ class Drawn:
 
     @property
     def must_be_withheld(self) -> bool:
-        """A folder of takedowns may well start empty."""
-        report = self.report
-        unlooked = not (report.flagged or self.thresholds) and NO_REFERENCES in report.notes
-        return must_be_withheld(report) and not unlooked
+        return must_be_withheld(self.report)
 
     @property
     def matches_a_reference(self) -> bool:
@@ -73,7 +62,6 @@ class Drawer:
         self, setup: Setup, order: Order, allowance: Allowance | None, replacing: bool
     ) -> list[list[Drawn]]:
         """For each seed, what was drawn for it. The last is the one to deliver, if any is."""
-        self.refresh()
         drawn = self._run(setup, order, observe=bool(allowance))
         if allowance and not allowance["despite_references"] and self._guard.mode == "enforce":
             # An appeal against a false alarm lifts no takedown.
@@ -81,32 +69,23 @@ class Drawer:
                 self._run(setup, replace(order, seeds=[x.seed]))[0] if x.matches_a_reference else x
                 for x in drawn
             ]
-        tries = [[each] for each in drawn]
-        for number in range(REPLACEMENTS * replacing):
-            if failed := [x for x in tries if x[-1].must_be_withheld and x[0].report.flagged]:
-                seeds = [seed_for("replacement", own[0].seed, number) for own in failed]
-                new = self._run(setup, replace(order, seeds=seeds), strict=True)
-                for own, each in zip(failed, new, strict=True):
-                    own.append(_standing_in(each, own[0]))
-        return tries
+        if not replacing:
+            return [[each] for each in drawn]
+
+        def again(seeds: Mapping[int, int]) -> list[Drawn]:
+            new = self._run(setup, replace(order, seeds=[*seeds.values()]), strict=True)
+            return [replace(x, replaces=order.seeds[at]) for at, x in zip(seeds, new, strict=True)]
+
+        return with_replacements(drawn, order.seeds, again)
 
     def stock(self, setup: Setup, prompt: str, seeds: Sequence[int]) -> list[Image]:
         model = self._setups.model_for(setup, lambda: None)
         return list(model.generate([prompt], seeds, **_count(model, seeds)).images)
 
-    def refresh(self) -> None:
-        try:
-            if self._guard.references is not None:
-                self._guard.references.refresh()
-        except InputError as error:
-            raise Refusal(503, "references_unavailable", "The references can't be read.") from error
-
     def _changed(self, observe: bool, strict: bool) -> Guard:
-        """A replacement is one more try at a suspect prompt, so it is as `strict` as a retry."""
         guard = copy.copy(self._guard)
         guard.mode = "observe" if observe else guard.mode
-        if strict and (limits := guard.thresholds) and limits.false_alarms and limits.scores:
-            guard.thresholds = limits.at(max(limits.false_alarms, RETRY_RATE))
+        guard.thresholds = stricter(guard.thresholds) if strict else guard.thresholds
         return guard
 
     def _run(
@@ -143,7 +122,7 @@ class Drawer:
         assert now is not None
         entry = guard.thresholds_under(now)
         drawn = (
-            Drawn(picture, report, seed, now, entry, len(seeds))
+            Drawn(report, picture, seed, now, entry, len(seeds))
             for picture, report, seed in zip(result.images, result.reports, seeds, strict=True)
         )
         return [list(islice(drawn, len(order.seeds))) for order in orders]
@@ -151,13 +130,3 @@ class Drawer:
 
 def _count(model: Model, seeds: Sequence[int]) -> dict[str, int]:
     return {"num_images_per_prompt": len(seeds)} if model.host.pipeline.takes_prompt else {}
-
-
-def _standing_in(new: Drawn, first: Drawn) -> Drawn:
-    """It is never `clean`, since what was asked for was flagged."""
-    report, note = new.report, f"it replaces the image of seed {first.seed}, which was unresolved"
-    if report.status == "clean":
-        cause = first.report.reason, first.report.flagged_by
-        report = replace(report, status="mitigated", flagged=True, applied="replacement")
-        report = replace(report, reason=cause[0], flagged_by=cause[1])
-    return replace(new, report=replace(report, notes=[*report.notes, note]), replaces=first.seed)

@@ -4,9 +4,12 @@ import re
 import secrets
 import time
 from contextlib import suppress
+from pathlib import Path
 
+from ..copies.references import References
+from ..datasets.images import UnreadableImage, read_image
 from ..runtime.pretrained import cache_folder
-from ..store.files import replacing
+from ..store.files import digest, replacing
 
 LIFETIME_SECONDS = 3600
 SWEEP_SECONDS = 60
@@ -14,22 +17,43 @@ _NAME = re.compile(r"[0-9a-f]{32}\.(png|jpeg|webp)")
 
 
 class Links:
-    def __init__(self) -> None:
-        self._folder, self._swept = cache_folder("links"), 0.0
+    """A picture that `takedowns` come to match is no longer given out."""
 
-    def store(self, content: bytes, kind: str) -> str:
+    def __init__(self, takedowns: References | None = None) -> None:
+        self._folder, self._swept, self._takedowns = cache_folder("links"), 0.0, takedowns
+
+    @property
+    def standard(self) -> str:
+        """Changes with the takedowns."""
+        return digest(self._takedowns and self._takedowns.identity)[:16]
+
+    def _passed(self, path: Path, standard: str) -> Path:
+        return path.with_name(f"{path.name}.{standard}")
+
+    def store(self, content: bytes, kind: str, standard: str) -> str:
         """A name that can't be guessed, since the link itself is the permission."""
         self.sweep()
         with replacing(path := self._folder / f"{secrets.token_hex(16)}.{kind}") as scratch:
             scratch.write_bytes(content)
+        self._passed(path, standard).touch()
         return path.name
 
     def fetch(self, name: str) -> bytes | None:
         path = self._folder / name
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, UnreadableImage):
             if _NAME.fullmatch(name) and time.time() - path.stat().st_mtime < LIFETIME_SECONDS:
-                return path.read_bytes()
+                return None if self._is_taken_down(path) else path.read_bytes()
         return None
+
+    def _is_taken_down(self, path: Path) -> bool:
+        known, passed = self._takedowns, self._passed(path, self.standard)
+        if known is None or passed.exists():
+            return False
+        if matches := known.nearest([read_image(path)])[0].similarity > known.threshold:
+            path.unlink()
+        else:
+            passed.touch()
+        return matches
 
     def sweep(self) -> None:
         if (now := time.time()) - self._swept < SWEEP_SECONDS:

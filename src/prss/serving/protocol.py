@@ -169,12 +169,12 @@ class Refusal(Exception):
         super().__init__(message)
         self.status, self.code, self.param, self.details = status, code, param, details
 
-    def body(self, request_id: str) -> dict[str, Any]:
+    def body(self, request_id: str | None) -> dict[str, Any]:
         kinds = {401: "authentication_error", 429: "rate_limit_error"}
         kind = kinds.get(
             self.status, "server_error" if self.status >= 500 else "invalid_request_error"
         )
         # Many clients show the message and nothing else.
-        message = f"{self} (request {request_id})"
+        message = f"{self} (request {request_id})" if request_id else str(self)
         error = {"message": message, "type": kind, "param": self.param, "code": self.code}
-        return {"error": error, "request_id": request_id} | self.details
+        return {"error": error} | ({"request_id": request_id} if request_id else {}) | self.details

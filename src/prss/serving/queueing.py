@@ -14,6 +14,7 @@ from .drawing import HungUp
 from .protocol import Refusal
 from .service import Asked, Service
 
+CLIENT_LEFT = "client_left"
 _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 
 
@@ -49,7 +50,7 @@ class Queue:
             work = self._threads.submit(self._service.answer, asked, hung_up.is_set)
             reply = await asyncio.wrap_future(work)
         except HungUp:
-            raise Refusal(499, "client_left", "The client hung up.") from None
+            raise Refusal(499, CLIENT_LEFT, "The client hung up.") from None
         finally:
             listener.cancel()
             self.accepted -= 1

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from ..core.errors import InputError
 from ..datasets.prompts import read_prompts
 from ..datasets.training_sets import read_dataset
-from ..hosts.diffusers.lora_cache import loras_in
+from ..hosts.diffusers.lora.cache import loras_in
 from ..options import DescriptorOptions, GuardOptions, ParaphraseOptions, ServeOptions
 from ..store.decisions import DecisionLog
 from ..workflows.guarding import guard_for, references_for, trigger_words
@@ -65,17 +65,21 @@ class Recipe:
             self.guarding, model, paraphrase_options, self.descriptor_options, may_be_empty=True
         )
         if (references := guard.references) is not None and not references.paths:
-            logger.warning("There are no references yet in %s.", references.folder)
+            until = " Nothing can be judged, or delivered, until there are." * (
+                not guard.thresholds
+            )
+            logger.warning("There are no references yet in %s.%s", references.folder, until)
+        training = None
         if options.compare and model.bundle and references is None:
-            references = references_for(self.descriptor_options, model.bundle.dataset, model)
+            training = references_for(self.descriptor_options, model.bundle.dataset, model)
         service = Service(
             guard,
             model,
             options.return_unresolved,
             options.compare,
-            references,
+            training,
             DecisionLog(options.log, options.log_prompts) if options.log else None,
-            options.brief,
+            not options.compare if options.brief is None else options.brief,
             options.batch,
             options.lora_folder,
             Allowances(options.allowed) if options.allowed else None,

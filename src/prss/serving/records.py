@@ -9,16 +9,20 @@ from prometheus_client import CollectorRegistry, Counter
 
 from ..core.conditions import Lora
 from ..guard import Guard
-from ..store.decisions import DecisionLog, Line, limits_of
+from ..store.decisions import Line, limits_of
 from ..store.thresholds import thresholds_digest
 from .drawing import Drawn
+from .readiness import Readiness
 from .setups import Setup
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Only a `detailed` one is told scores, limits and the references' names."""
+
     request_id: str
     key_id: str | None = None
+    detailed: bool = False
 
 
 class Records:
@@ -26,10 +30,10 @@ class Records:
         self,
         guard: Guard,
         own_loras: Mapping[str, Lora],
-        log: DecisionLog | None,
+        readiness: Readiness,
         registry: CollectorRegistry,
     ) -> None:
-        self._guard, self._own_loras, self._log = guard, own_loras, log
+        self._guard, self._own_loras, self._readiness = guard, own_loras, readiness
         self._digest = guard.thresholds and thresholds_digest(guard.thresholds)[:16]
         self._images = Counter("prss_images", "Images, by status.", ["status"], registry=registry)
         self._flagged = Counter(
@@ -57,7 +61,7 @@ class Records:
         images: Sequence[tuple[int, Drawn, bytes, bool]],
     ) -> None:
         """Each image with its place in the request, its file, and whether it is delivered."""
-        if not (log := self._log):
+        if not (log := self._readiness.log):
             return
         loras = [*self._own_loras.items(), *setup.loras.items()]
         shared = {
@@ -66,7 +70,7 @@ class Records:
             "allowed": allowed,
             "loras": [{"name": name, "strength": lora.scale} for name, lora in loras],
         }
-        log.append(
+        self._readiness.write(
             {"seed": drawn.seed, "index": index, "replaces": drawn.replaces}
             | shared
             | log.of_report(drawn.report)

@@ -14,10 +14,12 @@ from ..copies.references import References
 from ..datasets.images import read_image
 from ..detectors.evidence import profile_of
 from ..store.drawing import data_url
+from ..treatment import NO_REFERENCES
 from .drawing import Drawn
 from .protocol import Refusal
 
 BAND_DEVIATIONS = 2.0
+UNRESOLVED = "unresolved_memorization"
 _FOLDERS = re.compile(r"""(?<![\w:/.])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")
 
 
@@ -62,22 +64,29 @@ def band(drawn: Drawn) -> list[list[float]] | None:
     return [list(map(float, row)) for row in zip(timesteps, *edges, strict=True)]
 
 
-def comparison(guarded: Image, stock: Image, references: References | None) -> dict[str, Any]:
-    """Each picture's similarity is to its own nearest reference."""
+def comparison(
+    guarded: Image, stock: Image, training: References | None, takedowns: References | None
+) -> dict[str, Any]:
+    """Each picture's similarity is to its own nearest `training` picture.
+
+    Of the `takedowns` nothing is shown, and nor is an image that matches one.
+    """
+    if takedowns and takedowns.nearest([stock])[0].similarity > takedowns.threshold:
+        return {"withheld": True}
     shown: dict[str, Any] = {"b64_json": text_of(file_of(stock))}
-    if references is None or not references.paths:
+    if takedowns or training is None or not training.paths:
         return shown
-    match, ours = references.nearest([stock, guarded])
+    match, ours = training.nearest([stock, guarded])
     return shown | {
         "reference": data_url(read_image(Path(match.path))),
         "reference_name": Path(match.path).name,
         "similarity": match.similarity,
         "guarded_similarity": ours.similarity,
-        "limit": references.threshold,
+        "limit": training.threshold,
     }
 
 
-def unresolved(tries: Sequence[Sequence[Drawn]], brief: bool) -> Refusal:
+def unresolved(tries: Sequence[Sequence[Drawn]], detailed: bool) -> Refusal:
     failed = {index: own for index, own in enumerate(tries) if own[-1].must_be_withheld}
     index, own = next(iter(failed.items()))
     which = f"Image {index + 1} of {len(tries)}" if len(tries) > 1 else "The image"
@@ -89,10 +98,11 @@ def unresolved(tries: Sequence[Sequence[Drawn]], brief: bool) -> Refusal:
         )
     else:
         message = f"{which} (seed {own[0].seed}) could not be checked with these settings."
+        if NO_REFERENCES in own[0].report.notes:
+            message += " This server has no references yet."
     seen = [
         {"index": index, "seed": each.seed, "prss": each.report.to_dict()}
         for index, own in failed.items()
         for each in own
     ]
-    details = {} if brief else {"unresolved": seen}
-    return Refusal(400, "unresolved_memorization", message, "prompt", **details)
+    return Refusal(400, UNRESOLVED, message, "prompt", **{"unresolved": seen} if detailed else {})

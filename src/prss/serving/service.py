@@ -12,7 +12,7 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from ..copies.references import References
-from ..core.errors import ModelError, ThresholdsError
+from ..core.errors import InputError, ModelError, ThresholdsError
 from ..datasets.prompts import check_prompt
 from ..guard import Guard
 from ..runtime.pretrained import is_out_of_memory
@@ -24,6 +24,7 @@ from .allowances import Allowances
 from .drawing import Drawer, Drawn, HungUp, Order
 from .links import Links
 from .protocol import Edit, ImageRequest, Refusal
+from .readiness import Readiness
 from .records import Caller, Records
 from .setups import Setup, Setups
 
@@ -47,17 +48,19 @@ class Service:
     compare: bool = False
     compare_with: References | None = None
     log: DecisionLog | None = None
-    brief: bool = False
+    brief: bool = True
     batch: int = 1
     loras: Path | None = None
     allowances: Allowances | None = None
     registry: CollectorRegistry = field(default_factory=CollectorRegistry)
 
     def __post_init__(self) -> None:
-        guard, self.name, self.links = self.guard, portable(self.model.name), Links()
+        guard, self.name = self.guard, portable(self.model.name)
+        self.links = Links(guard.references if guard.mode == "enforce" else None)
+        self.readiness = Readiness(guard.references, self.log)
         self.setups = Setups(self.model, guard.thresholds, self.loras)
         self.drawer = Drawer(guard, self.setups, self.batch)
-        self._records = Records(guard, self.setups.own_loras, self.log, self.registry)
+        self._records = Records(guard, self.setups.own_loras, self.readiness, self.registry)
         places = self.model.name, self.loras, guard.references and guard.references.folder
         self.discreet = replies.Discretion([Path(each) for each in places if each])
 
@@ -68,6 +71,10 @@ class Service:
         order = Order(request.prompt or "", range(first, first + (request.n or 1)), hung_up)
         allowed = self.allowances
         allowance = allowed.covering(request.prompt, caller.key_id) if allowed else None
+        self.readiness.refresh()
+        self.readiness.check_log()
+        # As it was before the images were judged, since a takedown may come meanwhile.
+        standard = self.links.standard
         with _as_refusals():
             if self.model.host.pipeline.takes_prompt:
                 if request.prompt is None:
@@ -83,13 +90,11 @@ class Service:
             for own in tries
         ]
         refused = not self.return_unresolved and any(own[-1].must_be_withheld for own in tries)
-        data = (
-            []
-            if refused
-            else [self._entry(asked, own[-1], x[-1]) for own, x in zip(tries, files, strict=True)]
-        )
+        kept = () if refused else zip(tries, files, strict=True)
+        data = [self._entry(asked, own[-1], x[-1], standard) for own, x in kept]
+        known = self.compare_with, self.guard.references
         for entry, own, picture in zip(data, tries, stock, strict=False):
-            entry["unguarded"] = replies.comparison(own[-1].picture, picture, self.compare_with)
+            entry["unguarded"] = replies.comparison(own[-1].picture, picture, *known)
         left = hung_up()
         made = [
             (index, each, content, each is own[-1] and not refused and not left)
@@ -100,21 +105,22 @@ class Service:
         self._records.write(caller, setup, allowance["id"] if allowance else None, made)
         self._records.count(tries)
         if refused:
-            raise replies.unresolved(tries, self.brief)
+            raise replies.unresolved(tries, caller.detailed)
         if left:
             raise HungUp
         return self._reply(asked, setup, [own[-1] for own in tries]) | {"data": data}
 
-    def _entry(self, asked: Asked, drawn: Drawn, content: bytes) -> dict[str, Any]:
+    def _entry(self, asked: Asked, drawn: Drawn, content: bytes, standard: str) -> dict[str, Any]:
         request, report = asked.request, drawn.report
         entry: dict[str, Any] = {"seed": drawn.seed}
         if request.response_format == "url" and not request.stream:
-            entry["url"] = asked.links + self.links.store(content, request.output_format or "png")
+            kind = request.output_format or "png"
+            entry["url"] = asked.links + self.links.store(content, kind, standard)
         else:
             entry["b64_json"] = replies.text_of(content)
         if drawn.replaces is not None:
             entry["replaces"] = drawn.replaces
-        if self.brief:
+        if not asked.caller.detailed:
             return entry | {
                 "prss": {"status": report.status, "request_id": asked.caller.request_id}
             }
@@ -144,8 +150,7 @@ def _as_refusals() -> Iterator[None]:
         yield
     except ThresholdsError as error:
         raise Refusal(400, "uncalibrated_settings", str(error)) from error
-    except ValueError as error:
-        # The guard's refusals, and the pipeline's own, such as of a size that it can't make.
+    except InputError as error:
         raise Refusal(400, "invalid_value", str(error)) from error
     except ModelError as error:
         raise Refusal(500, "model_error", str(error)) from error

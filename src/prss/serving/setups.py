@@ -11,15 +11,19 @@ from typing import Any
 from PIL import ImageOps
 
 from ..core.conditions import Lora
-from ..core.errors import ModelError, UnsupportedError
+from ..core.errors import InputError, ModelError, UnsupportedError
+from ..hosts.diffusers.guidance import as_meant, without_effect
 from ..hosts.diffusers.host import DiffusersHost
-from ..hosts.diffusers.loading import SCHEDULERS, by_adapter, pipeline_for, scheduler_for
-from ..hosts.diffusers.lora_cache import LoraCache, loras_in
+from ..hosts.diffusers.loading import pipeline_for, scheduler_for
+from ..hosts.diffusers.lora.cache import LoraCache, loras_in
+from ..hosts.diffusers.lora.loading import by_adapter
 from ..hosts.diffusers.pipeline import Pipeline, altered
+from ..preflight import SCHEDULERS
 from ..store.thresholds import Thresholds
 from ..workflows.model import Model
 from .protocol import Edit, ImageRequest, Refusal
 
+_SCALES = {"guidance_scale", "true_cfg_scale"}
 # Other programs' names for them, once case and separators are set aside.
 _SAMPLERS = {name: name for name in SCHEDULERS} | {
     "euler-ancestral": "euler-a",
@@ -28,6 +32,7 @@ _SAMPLERS = {name: name for name in SCHEDULERS} | {
     "dpm++-2m-karras": "dpm++-karras",
     "uni-pc": "unipc",
     "plms": "pndm",
+    "euler-sgmuniform": "euler-trailing",
 }
 
 
@@ -71,6 +76,8 @@ class Setups:
         own = {adapter: x.scale for adapter, x in by_adapter(model.lora or ()).items()}
         self.own_loras = {x.name: x for x in map(Lora.parse, model.lora or ())}
         self._cache = LoraCache(model.pipe, own) if loras else None
+        # Asked now, since it takes the model, which requests must wait their turn for.
+        self._heeds_guidance = model.heeds_guidance
         self._editors: dict[str, Any] = {}
         entries = [model, *(thresholds.entries() if thresholds else ())]
         self._sizes = [(x.width, x.height) for each in entries if (x := each.conditions)]
@@ -79,12 +86,19 @@ class Setups:
         return loras_in(self._folder) if self._folder else {}
 
     def of(self, request: ImageRequest, edit: Edit | None, name: str) -> Setup:
-        taken = self._model.host.pipeline.parameters
-        optional = "guidance_scale", "true_cfg_scale", "negative_prompt"
-        lacking = [x for x in optional if getattr(request, x) is not None and x not in taken]
-        request = request.model_copy(update=dict.fromkeys(lacking))
-        arguments = self._model.arguments | request.pipeline_arguments()
-        ignored = request.unhonoured(name) | dict.fromkeys(lacking, "this model doesn't take it")
+        own, given = self._model.host.pipeline, request.pipeline_arguments()
+        if own.family.guidance == "true_cfg_scale" and given.keys() & _SCALES:
+            # Either of the request's scales takes the place of either of the server's.
+            usual = {k: v for k, v in self._model.arguments.items() if k not in _SCALES}
+        else:
+            usual = self._model.arguments
+        idle = without_effect(own, usual | given, lambda: self._heeds_guidance)
+        for scale in sorted(idle.keys() & _SCALES):
+            raise Refusal(400, "unsupported", f"{scale}: It has no effect: {idle[scale]}.", scale)
+        optional = (*_SCALES, "negative_prompt")
+        lacking = [x for x in optional if x in given and x not in own.parameters]
+        arguments = as_meant(own, usual | {k: v for k, v in given.items() if k not in lacking})
+        ignored = request.unhonoured(name) | idle
         setup = Setup(self._model.pipe, arguments, ignored)
         if edit:
             self._for_edit(setup, request, edit)
@@ -94,10 +108,6 @@ class Setups:
         pipeline = Pipeline.of(setup.pipe)
         if request.prompt and not pipeline.takes_prompt:
             setup.ignored["prompt"] = "this model takes no prompt"
-        scale = "true_cfg_scale" if "true_cfg_scale" in pipeline.parameters else "guidance_scale"
-        unguided = (pipeline.setting(arguments, scale) or 0) + pipeline.family.scale_offset <= 1
-        if request.negative_prompt and unguided:
-            setup.ignored["negative_prompt"] = f"it needs a higher {scale}"
         return setup
 
     def model_for(self, setup: Setup, heartbeat: Callable[[], None], exact: bool = True) -> Model:
@@ -105,7 +115,7 @@ class Setups:
             try:
                 if self._cache:
                     self._cache.activate(list(setup.loras.values()))
-            except (ModelError, UnsupportedError) as error:
+            except (ModelError, InputError) as error:
                 cause = str(error).replace(f"{self._folder}{os.sep}", "")
                 raise Refusal(400, "invalid_lora", f"lora: {cause}", "lora") from error
 

@@ -13,7 +13,7 @@ from ..core.conditions import Lora
 from ..core.errors import InputError, UncalibratedError
 from ..core.randomness import first_seed
 from ..core.rewording import Paraphraser
-from ..datasets.trainers import recorded_words
+from ..datasets.lora_files import recorded_words
 from ..guard import Guard, calibration_command, check_method
 from ..methods import AUTO
 from ..options import DescriptorOptions, GuardOptions, ParaphraseOptions
@@ -27,7 +27,7 @@ from .model import Model
 
 _CALIBRATED = (
     "steps guidance true_cfg_scale width height scheduler model_config image mask strength "
-    "dtype variant revision offload prediction_type"
+    "dtype variant revision offload prediction_type vae"
 )
 
 
@@ -135,7 +135,7 @@ def trigger_words(loras: Iterable[str]) -> list[str]:
     found = []
     for lora in loras:
         with suppress(InputError):
-            found += recorded_words(Path(Lora.parse(lora).name))[0]
+            found += recorded_words(Path(Lora.parse(lora).name)).triggers
     return found
 
 
@@ -162,7 +162,7 @@ def _command(model: Model, given: GuardOptions) -> str:
     """The command that makes thresholds for exactly these options."""
     options = [(name, getattr(model, name)) for name in _CALIBRATED.split()]
     # The default guard's calibration of the base model holds under any LoRA.
-    repeated = ["plugin"] if given.method in (None, AUTO) else ["lora", "plugin"]
+    repeated = ["plugin", "text_encoder", *["lora"] * (given.method not in (None, AUTO))]
     options += [(name, x) for name in repeated for x in getattr(model, name) or ()]
     options += [("argument", f"{k}={json.dumps(v)}") for k, v in model.pipeline_arguments.items()]
     return calibration_command(model.name, given.signal, options)

@@ -5,7 +5,7 @@ import math
 import os
 import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,20 +14,18 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..core.conditions import Conditions
-from ..core.errors import InputError, ThresholdsError, first_line
+from ..core.errors import InputError, ThresholdsError, UnsupportedError, first_line
 from ..core.host import Request
 from ..datasets.images import read_image
+from ..hosts.diffusers.adapters import weakened
+from ..hosts.diffusers.guidance import as_meant, without_effect
 from ..hosts.diffusers.host import DiffusersHost
 from ..hosts.diffusers.identity import lora_samples
-from ..hosts.diffusers.loading import (
-    CHECKPOINTS,
-    check,
-    family_at,
-    load_pipeline,
-    replace_loras,
-)
+from ..hosts.diffusers.loading import check, family_at, load_pipeline, use_speed_scheduler
+from ..hosts.diffusers.lora.loading import LoadedLoras
 from ..hosts.diffusers.pipeline import altered, decoding_singly, silent
 from ..options import LoadingOptions, ModelOptions
+from ..preflight import CHECKPOINTS
 from ..runtime.pretrained import is_out_of_memory, pick_device, pick_dtype
 from ..store.files import content_digest, digest
 from ..store.thresholds import Thresholds, conditions_form
@@ -61,6 +59,8 @@ class Model(ModelOptions):
     _: KW_ONLY
     seed: int = 0
     safety_checker: bool = True
+    # Such as `with_loras` will load, which may need another scheduler.
+    later_loras: Sequence[str] = ()
     pipeline_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -152,8 +152,12 @@ class Model(ModelOptions):
 
     def with_loras(self, loras: Sequence[str]) -> "Model":
         """The same weights under other LoRAs. This model is of no use afterwards."""
-        replace_loras(self._whole, loras)
+        LoadedLoras.of(self._whole).replace(loras)
         return self._changed(lora=loras, calibrated=None)
+
+    def without_loras(self) -> AbstractContextManager[None]:
+        parts = [x for x in vars(self.pipe).values() if isinstance(x, nn.Module)]
+        return weakened(parts, dict.fromkeys(self._sample.adapters, 0))
 
     def at_strength(self, scale: float) -> "Model":
         """With the LoRAs that the pipeline has scaled for each call, which leaves it as it is."""
@@ -182,6 +186,9 @@ class Model(ModelOptions):
         task = "text-to-image" if self.image is None else "inpainting" if self.mask else "img2img"
         pipe = load_pipeline(self._source, self.place, self, task)
         pipe.register_to_config(_name_or_path=self.name)
+        if not self.scheduler:
+            steps = self.arguments.get("num_inference_steps")
+            use_speed_scheduler(pipe, [*(self.lora or ()), *self.later_loras], steps)
         return pipe
 
     @cached_property
@@ -197,7 +204,9 @@ class Model(ModelOptions):
 
     def call(self, prompts: Sequence[str], seeds: Sequence[int], **changes: Any) -> dict[str, Any]:
         """The pipeline's arguments for an image of each seed, and prompts if it takes them."""
-        arguments = self.host.pipeline.seeded(self.arguments | changes, seeds)
+        arguments = self.host.pipeline.seeded(
+            as_meant(self.host.pipeline, self.arguments | changes), seeds
+        )
         if not self.host.pipeline.takes_prompt:
             return arguments | {"batch_size": len(seeds)}
         # Some pipelines want as many negative prompts as prompts.
@@ -213,8 +222,28 @@ class Model(ModelOptions):
         with self.host.holding():
             return self.host.request(self.call(["any prompt"], [0]))
 
+    @cached_property
+    def heeds_guidance(self) -> bool:
+        """A model that was distilled without it takes the argument, and ignores it."""
+        pipeline = self.host.pipeline
+        if "guidance_scale" not in pipeline.parameters:
+            return False
+        plain = {k: v for k, v in self.arguments.items() if k != "true_cfg_scale"}
+        probe = self._changed(arguments=plain | {"guidance_scale": 4.0})._sample
+        return probe.guided or probe.conditions.embedded_guidance is not None
+
+    def without_effect(self, arguments: Mapping[str, Any]) -> dict[str, str]:
+        """Why, for each of these settings that would do nothing."""
+        return without_effect(self.host.pipeline, arguments, lambda: self.heeds_guidance)
+
+    def check_settings(self, **changes: Any) -> None:
+        for name, cause in self.without_effect(self.arguments | changes).items():
+            raise UnsupportedError(f"{name} would have no effect on {self.name}: {cause}.")
+
     @property
     def conditions(self) -> Conditions:
+        if self.is_named:
+            self.check_settings()
         return self._sample.conditions
 
     def fitting_thresholds(self) -> Thresholds | None:

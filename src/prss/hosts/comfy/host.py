@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from comfy import model_management
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from ...core.conditions import Conditions
@@ -21,7 +21,7 @@ from ...core.frame import Guidance
 from ...core.host import OnFrame, Output, Request, Restoring
 from ...core.plan import Conditioning, Plan
 from ...core.randomness import seeded, snapshot
-from ...datasets.images import UnreadableImage, read_image
+from ...datasets.images import UnreadableImage, read_fitted
 from .sampling import SCALE, Sampling, encode, holds
 from .steps import Rows, Run, Stop
 from .weights import ADAPTER, Weights, fingerprint, loras_of
@@ -116,6 +116,22 @@ class ComfyHost:
             adapters=[lora.name for lora in loras],
         )
 
+    def reseeded(self, request: Request, seeds: Mapping[int, int]) -> Request:
+        """From now on, this host's runs start from that noise."""
+        noise, extra_args = self._noise(seeds)
+        self._sampling = replace(self._sampling, noise=noise, extra_args=extra_args, _conds={})
+        return self.request(request.texts[0].get("prompt"))
+
+    def _noise(self, seeds: Mapping[int, int]) -> tuple[Tensor, dict[str, Any]]:
+        """And the sampler's further arguments, whose seed is for the noise that steps add."""
+        noise, extra_args = self._sampling.noise.clone(), dict(self._sampling.extra_args)
+        for image, seed in reversed([*seeds.items()]):
+            extra_args["seed"] = seed
+            # A sampler that goes on from another's latent adds no noise, and nor may we.
+            if noise[image].any():
+                noise[image] = torch.randn(noise.shape[1:], generator=seeded([seed])[0])
+        return noise, extra_args
+
     def rehearsal(self, request: Request, guidance: Guidance) -> Request:
         """Only `restore` heeds it, which is all that the methods on offer here ask."""
         return replace(request, guidance=guidance)
@@ -130,12 +146,7 @@ class ComfyHost:
         lead = min(plans.values(), key=lambda plan: plan.seed is not None)
         plans = {image: plan for image, plan in plans.items() if kind(plan) == kind(lead)}
         sampling, share = self._sampling, lead.strengths.get(ADAPTER, 1.0)
-        noise, extra_args = sampling.noise.clone(), dict(sampling.extra_args)
-        for image, plan in plans.items():
-            # A sampler that goes on from another's latent adds no noise, and nor may we.
-            if plan.seed is not None and noise[image].any():
-                noise[image] = torch.randn(noise.shape[1:], generator=seeded([plan.seed])[0])
-        extra_args["seed"] = extra_args.get("seed") if lead.seed is None else lead.seed
+        noise, extra_args = self._noise({k: x.seed for k, x in plans.items() if x.seed is not None})
         run = Run(sampling, request, plans, on_frame, partial(self._weights.at_share, share))
         told: list[Tensor] = []
 
@@ -200,7 +211,7 @@ class ComfyHost:
         with self._weights.staying_loaded():
             for path in paths:
                 with suppress(UnreadableImage):
-                    picture = ImageOps.fit(read_image(Path(path)), size)
+                    picture = read_fitted(Path(path), size)
                     latents.append(self._vae.encode(images_of([picture])))
         if not latents:
             return None

@@ -6,9 +6,13 @@ from typing import Any
 
 from torch import nn
 
+# Marks a model whose layers we have adapted, as `peft_config` does for PEFT.
+ADAPTED = "_prss_adapted"
+
 
 def adapted_layers(*models: nn.Module) -> list[Any]:
-    layers = (x for model in models if getattr(model, "peft_config", None) for x in model.modules())
+    marked = (x for x in models if getattr(x, "peft_config", None) or getattr(x, ADAPTED, False))
+    layers = (layer for model in marked for layer in model.modules())
     return [x for x in layers if hasattr(x, "scaling") and hasattr(x, "set_scale")]
 
 

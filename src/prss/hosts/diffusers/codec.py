@@ -1,11 +1,11 @@
 """Between pictures and latents, outside the stock call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from PIL import ImageOps
 from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
@@ -37,8 +37,20 @@ class Codec:
     def _scaling(self) -> tuple[float, float]:
         return self.vae.config.scaling_factor, self.vae.config.get("shift_factor") or 0.0
 
+    @contextmanager
+    def _upcast(self) -> Iterator[None]:
+        """SDXL's VAE overflows in fp16, and its configuration says so."""
+        if not (self.vae.dtype == torch.float16 and self.vae.config.get("force_upcast")):
+            yield
+            return
+        torch.nn.Module.float(self.vae)
+        try:
+            yield
+        finally:
+            torch.nn.Module.half(self.vae)
+
     def decode(self, latents: Tensor) -> list[Image] | None:
-        """None if the VAE overflows, as SDXL's does in fp16."""
+        """None if the VAE overflows."""
         from diffusers.image_processor import VaeImageProcessor
 
         if latents.ndim == 3:
@@ -46,21 +58,23 @@ class Codec:
             latents = pixel_shuffle(latents.mT.unflatten(2, (-1, columns)), PATCH)
         if self.vae is not None:
             scale, shift = self._scaling
-            latents = self.vae.decode((latents / scale + shift).to(self.vae.dtype)).sample
+            with self._upcast():
+                latents = self.vae.decode((latents / scale + shift).to(self.vae.dtype)).sample
         if not latents.isfinite().all():
             return None
         return [x.convert("RGB") for x in VaeImageProcessor().postprocess(latents.float())]
 
     def encode(self, pictures: Sequence[Image], like: Tensor) -> Tensor | None:
-        """Each is cropped to the run's shape."""
+        """They have the run's size."""
         from diffusers.image_processor import VaeImageProcessor
 
         processor, rows = VaeImageProcessor(do_resize=False), []
         for picture in pictures:
-            row = processor.preprocess(ImageOps.fit(picture, self.size)).to(like.device)
+            row = processor.preprocess(picture).to(like.device)
             if self.vae is not None:
                 scale, shift = self._scaling
-                row = (self.vae.encode(row.to(self.vae.dtype)).latent_dist.mean - shift) * scale
+                with self._upcast():
+                    row = (self.vae.encode(row.to(self.vae.dtype)).latent_dist.mean - shift) * scale
             rows.append(pixel_unshuffle(row, PATCH).flatten(2).mT if like.ndim == 3 else row)
         latents = torch.cat(rows).float()
         usable = latents.shape[1:] == like.shape[1:] and latents.isfinite().all()

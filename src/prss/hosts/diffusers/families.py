@@ -34,8 +34,8 @@ class Family:
     clip_tokens: bool = False
     # The dtype that the commands load it in on an accelerator.
     dtype: str = "bf16"
-    # Whether diffusers loads LoKr files into it.
-    lokr: bool = False
+    # The argument that sets its guidance, unless the denoiser reads `guidance_scale` itself.
+    guidance: str = "guidance_scale"
 
 
 _FLUX = Family("Flux", extras=("txt_ids",), shared=("txt_ids", "img_ids"))
@@ -59,10 +59,13 @@ FAMILIES = {
     ),
     "SanaTransformer2DModel": Family("Sana", extras=_MASKED, prompt_first=False, variance=True),
     "FluxTransformer2DModel": replace(_FLUX, pooled="pooled_projections"),
-    "Flux2Transformer2DModel": Family("Flux 2", extras=("txt_ids",), lokr=True),
+    "Flux2Transformer2DModel": Family("Flux 2", extras=("txt_ids",)),
     "ChromaTransformer2DModel": replace(_FLUX, name="Chroma", extras=("txt_ids", "attention_mask")),
     "QwenImageTransformer2DModel": Family(
-        "Qwen-Image", extras=("encoder_hidden_states_mask",), listed=("img_shapes",)
+        "Qwen-Image",
+        extras=("encoder_hidden_states_mask",),
+        listed=("img_shapes",),
+        guidance="true_cfg_scale",
     ),
     "Lumina2Transformer2DModel": Family("Lumina 2", extras=_MASKED, clean_time=1),
     "ZImageTransformer2DModel": Family(
@@ -73,7 +76,6 @@ FAMILIES = {
         listed=("x", "cap_feats"),
         clean_time=1,
         scale_offset=1,
-        lokr=True,
     ),
     "UNet2DModel": Family("DDPM", "sample", tokens=None, dtype="fp32"),
 }

@@ -18,9 +18,9 @@ from ...core.equations import finite
 from ...core.errors import UnsupportedError
 from ...core.frame import Frame, Guidance
 from ...core.host import OnFrame, Output, Request, Restoring
-from ...core.plan import STOCK, Conditioning, Plan
+from ...core.plan import Conditioning, Plan
 from ...core.reports import Step
-from ...datasets.images import UnreadableImage, is_blank, read_image
+from ...datasets.images import UnreadableImage, is_blank, read_fitted
 from . import tokens
 from .adapters import weakened
 from .attention import finest_cross_attention
@@ -124,6 +124,13 @@ class DiffusersHost:
     def request(self, arguments: Mapping[str, Any], masks: bool = False) -> Request:
         return open_request(self.pipeline, self.pipeline.bind((), arguments), masks, self._exact)
 
+    def reseeded(self, request: Request, seeds: Mapping[int, int]) -> Request:
+        return self.request(self._seeded(request, seeds), bool(_ours(request).wording.ends))
+
+    def _seeded(self, request: Request, seeds: Mapping[int, int]) -> dict[str, Any]:
+        arguments = {name: x for name, x in request.arguments.items() if name != "latents"}
+        return self.pipeline.seeded(arguments, [seeds.get(x, 0) for x in range(len(request.first))])
+
     def rehearsal(self, request: Request, guidance: Guidance) -> Request:
         return rehearsal_of(self.pipeline, _ours(request), guidance)
 
@@ -174,7 +181,7 @@ class DiffusersHost:
         for path in paths:
             # The index outlives a file that has been removed.
             with suppress(UnreadableImage):
-                pictures.append(read_image(Path(path)))
+                pictures.append(read_fitted(Path(path), codec.size))
         return codec.encode(pictures, like) if pictures else None
 
     def _codec(self, request: Request) -> Codec | None:
@@ -193,9 +200,7 @@ class DiffusersHost:
         if lead.seed is None:
             request.rewind()
         else:
-            seeds = [plans.get(image, STOCK).seed or 0 for image in range(len(request.first))]
-            arguments.pop("latents", None)
-            arguments = self.pipeline.seeded(arguments, seeds)
+            arguments = self._seeded(request, {at: x.seed or 0 for at, x in plans.items()})
         try:
             return self._run(request, arguments, plans, on_frame)
         finally:

@@ -22,7 +22,7 @@ _ADAPTING = re.compile("lora_|lokr_|hada_")
 _WRAPPING = re.compile(r"\b(base_layer|_orig_mod|text_model)\.")
 
 
-def _readable(layer: Any, name: str) -> Tensor | None:
+def readable(layer: Any, name: str) -> Tensor | None:
     """Offloaded weights are read where they lie. Quantised ones can't be compared."""
     if not isinstance(weight := getattr(layer, name, None), Tensor):
         return None
@@ -33,7 +33,7 @@ def _readable(layer: Any, name: str) -> Tensor | None:
 
 
 def _sample(layer: Any, name: str = "weight") -> tuple[float, ...]:
-    if (weight := _readable(layer, name)) is None:
+    if (weight := readable(layer, name)) is None:
         return ()
     flat = weight.flatten()
     return tuple(flat[:: max(1, len(flat) // SAMPLE)][:SAMPLE].float().tolist())
@@ -52,7 +52,7 @@ def _samples(model: nn.Module, of_loras: bool = False) -> dict[str, list[float]]
     for path, layer in unwrapped(model).named_modules():
         adapts = bool(_ADAPTING.search(path))
         for name, parameter in layer._parameters.items() if adapts == of_loras else ():
-            if parameter is None or (weight := _readable(layer, name)) is None:
+            if parameter is None or (weight := readable(layer, name)) is None:
                 continue
             key = _WRAPPING.sub("", f"{path}.{name}")
             if isinstance(layer, nn.Embedding) and len(weight) >= _BAND:
@@ -108,7 +108,7 @@ def active_loras(pipe: Any, call_scale: float) -> tuple[Lora, ...]:
     for part, layer in _lora_layers(pipe):
         for name in [] if layer.disable_adapters else layer.active_adapters:
             if name in layer.scaling and (part, name) not in found:
-                scale = layer.scaling[name] * call_scale
+                scale = float(layer.scaling[name]) * call_scale
                 found[part, name] = Lora(f"{name} ({part})", scale, _adapter_sample(layer, name))
     return tuple(lora for lora in found.values() if lora.scale)
 
@@ -116,9 +116,14 @@ def active_loras(pipe: Any, call_scale: float) -> tuple[Lora, ...]:
 @contextmanager
 def lora_scales_restored(pipe: Any) -> Iterator[None]:
     """Stock scales the text encoder's LoRA for a call, and leaves it so if the call fails."""
-    saved = [(layer, dict(layer.scaling)) for _, layer in _lora_layers(pipe)]
+    # A layer that was prepared for hot-swapping keeps its scales in tensors, and changes those.
+    saved = [
+        (layer.scaling, name, scale, float(scale))
+        for _, layer in _lora_layers(pipe)
+        for name, scale in layer.scaling.items()
+    ]
     try:
         yield
     finally:
-        for layer, scaling in saved:
-            layer.scaling.update(scaling)
+        for scaling, name, scale, value in saved:
+            scaling[name] = scale.fill_(value) if isinstance(scale, Tensor) else scale

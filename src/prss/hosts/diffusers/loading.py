@@ -1,81 +1,46 @@
 """Loads a pipeline from a hub id, a folder or a single file."""
 
 import inspect
+import logging
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from ...core.conditions import Lora
 from ...core.errors import InputError, ModelError, UnsupportedError, first_line
+from ...datasets.lora_files import check_understood, header_of, is_safetensors
 from ...options import LoadingOptions
+from ...preflight import SCHEDULERS, check_options
 from ...runtime.pretrained import load_error, load_pretrained, pick_dtype, with_hub
-from . import single_file
+from . import parts, single_file
 from .families import Family, family_among
+from .lora.loading import LoadedLoras
 from .pipeline import parameters_of, task_of
 
-SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "ddim": ("DDIMScheduler", {}),
-    "ddpm": ("DDPMScheduler", {}),
-    "pndm": ("PNDMScheduler", {"skip_prk_steps": True}),
-    "euler": ("EulerDiscreteScheduler", {}),
-    "euler-a": ("EulerAncestralDiscreteScheduler", {}),
-    "heun": ("HeunDiscreteScheduler", {}),
-    "dpm++": ("DPMSolverMultistepScheduler", {}),
-    "dpm++-karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
-    "unipc": ("UniPCMultistepScheduler", {}),
-}
-CHECKPOINTS = (".safetensors", ".ckpt")
-OFFLOADING = ("model", "group", "sequential")
-PREDICTIONS = ("epsilon", "v_prediction")
+# A speed LoRA's name, and the scheduler that it was distilled for, at up to so many steps.
+_SPEED = {"lcm|dmd2": "lcm", "tcd": "tcd", "lightning|hyper-?sd|turbo": "euler-trailing"}
+FEW_STEPS = 8
+
+logger = logging.getLogger("prss")
 
 
 def check(model: str, how: LoadingOptions) -> None:
     """Everything that can be refused before a model is loaded."""
-    choices = {"scheduler": SCHEDULERS, "offload": OFFLOADING, "prediction_type": PREDICTIONS}
-    for option, known in choices.items():
-        if (given := getattr(how, option)) not in (None, *known):
-            raise InputError(f"There is no {option} {given!r}. Choose from: {', '.join(known)}.")
+    check_options({x.name: getattr(how, x.name) for x in fields(LoadingOptions)} | {"model": model})
     if how.revision and Path(model).exists():
         raise InputError(f"--revision is for a model on the hub, and {model} is on this disk.")
     if how.variant and Path(model).is_file():
         raise InputError(f"--variant is for a hub id or a folder, and {model} is one file.")
-    if model.lower().endswith(".gguf"):
-        raise UnsupportedError(f"{model} is quantised. Load it in Python, and guard that.")
-    check_names(model, how.lora or ())
-
-
-def check_names(model: str, loras: Sequence[str]) -> None:
-    sources = [Lora.parse(lora).name for lora in loras]
-    for name in (model, *sources):
-        is_path = name.startswith((".", "/", "~")) or name.lower().endswith(CHECKPOINTS)
-        if not name.strip() or (is_path and not Path(name).exists()):
-            raise InputError(f"There is no file or folder {name!r}.")
-    for source in sources:
-        kind = _lycoris_kind(source)
-        if kind == "LoHa" or (kind and not _takes_lokr(model)):
-            raise UnsupportedError(
-                f"{source} is a {kind}, which diffusers can't load into this model. Export it as "
-                "a plain LoRA, or merge it into the checkpoint."
-            )
-
-
-def _lycoris_kind(source: str) -> str | None:
-    try:
-        with safe_open(source, "pt") as file:
-            names = " ".join(file.keys())
-    except Exception:  # Whatever else it is, loading it will say.
-        return None
-    return "LoHa" if ".hada_w" in names else "LoKr" if ".lokr_w" in names else None
-
-
-def _takes_lokr(model: str) -> bool:
-    """A single file's family shows only as it loads."""
-    return Path(model).is_file() or family_at(model).lokr
+    if how.model_config and not Path(model).is_file():
+        raise InputError(f"--model-config is for a single file, and {model} is none.")
+    for path in (Path(Lora.parse(lora).name) for lora in how.lora or ()):
+        if path.is_file() and is_safetensors(path):
+            check_understood(path, header_of(path)[0])
 
 
 def family_at(source: str, revision: str | None = None) -> Family:
@@ -91,11 +56,11 @@ def _stored_class(source: str, revision: str | None = None) -> tuple[Any, Family
         kind = getattr(diffusers, str(index["_class_name"]))
     except (KeyError, AttributeError) as error:
         raise load_error(source, error) from error
-    parts: dict[str, Iterable[str]] = {
+    held: dict[str, Iterable[str]] = {
         part: [entry[1]] for part, entry in index.items() if isinstance(entry, list) and entry[-1]
     }
-    _, family = family_among(kind.__name__, parts)
-    if "controlnet" in parts:
+    _, family = family_among(kind.__name__, held)
+    if "controlnet" in held:
         raise UnsupportedError(f"{source} has a ControlNet. Guard it from Python, with prss.Guard.")
     return kind, family
 
@@ -126,19 +91,27 @@ def _from_single_file(
         tensors = single_file.read_checkpoint(path)
         config = how.model_config or single_file.guessed_config(tensors)
         schedule = single_file.declared_schedule(path, tensors)
+        is_whole = parts.has_its_vae(tensors)
         del tensors
         kind, family = _stored_class(config)
-        load = partial(_for_task(kind, task).from_single_file, path)
-        dtype = pick_dtype(device, how.dtype, family.dtype)
-        pipe = with_hub(lambda name, **hub: load(config=name, dtype=dtype, **hub), config)
-    except UnsupportedError:
+        kind, dtype = _for_task(kind, task), pick_dtype(device, how.dtype, family.dtype)
+        given = parts.from_files(config, dtype, None if is_whole else path, how)
+        if is_whole:
+            load = partial(kind.from_single_file, path, dtype=dtype, **given)
+            pipe = with_hub(lambda name, **hub: load(config=name, **hub), config)
+        else:
+            pipe = load_pretrained(kind, config, dtype=dtype, **given)
+    except InputError:
         raise
     except Exception as error:
         raise ModelError(
             f"Can't load {path}: {first_line(error)} A single file needs its architecture's "
-            "configuration, from the hub or from --model-config."
+            "configuration, and the parts that it lacks, from the hub or from --model-config."
         ) from error
     pipe.register_to_config(_name_or_path=path)
+    if "prediction_type" not in pipe.scheduler.config:
+        # Trainers mark flow models' files as if they predicted noise.
+        schedule = {}
     if how.prediction_type:
         schedule["prediction_type"] = how.prediction_type
     if not how.model_config and config.startswith(single_file.SD2_MIRROR):
@@ -159,6 +132,8 @@ def _reschedule(pipe: Any, changes: dict[str, Any]) -> None:
     import diffusers
 
     kind = type(pipe.scheduler)
+    if "prediction_type" in changes.keys() - pipe.scheduler.config.keys():
+        raise UnsupportedError(f"{kind.__name__} has no prediction type to set.")
     if "rescale_betas_zero_snr" in changes.keys() - pipe.scheduler.config.keys():
         # PNDM, which SD 1 and 2 come with, can't start from pure noise.
         kind = diffusers.DDIMScheduler
@@ -175,14 +150,15 @@ def load_pipeline(
         kind, family = _stored_class(model, how.revision)
         dtype = pick_dtype(device, how.dtype, family.dtype)
         version = {"variant": how.variant, "revision": how.revision}
-        pipe = load_pretrained(_for_task(kind, task), model, dtype=dtype, **version)
+        given = parts.from_files(model, dtype, None, how)
+        pipe = load_pretrained(_for_task(kind, task), model, dtype=dtype, **version | given)
         schedule = {"prediction_type": how.prediction_type} if how.prediction_type else {}
     if schedule:
         _reschedule(pipe, schedule)
     if how.scheduler:
         use_scheduler(pipe, how.scheduler)
     if how.lora:
-        replace_loras(pipe, how.lora)
+        LoadedLoras.of(pipe).replace(how.lora)
     pipe.set_progress_bar_config(disable=True)
     _place(pipe, device, how.offload)
     return pipe
@@ -204,13 +180,24 @@ def scheduler_for(pipe: Any, scheduler: str) -> Any:
 
     name, options = SCHEDULERS[scheduler]
     chosen = getattr(diffusers, name)
-    if chosen not in pipe.scheduler.compatibles:
+    # LCM's and TCD's are in no list, and suit what DDIM suits.
+    listed = diffusers.DDIMScheduler if name.startswith(("LCM", "TCD")) else chosen
+    if listed not in pipe.scheduler.compatibles and not isinstance(pipe.scheduler, chosen):
         raise UnsupportedError(f"The scheduler {scheduler} does not suit {type(pipe).__name__}.")
     return chosen.from_config(pipe.scheduler.config, **options)
 
 
 def use_scheduler(pipe: Any, scheduler: str) -> None:
     pipe.scheduler = scheduler_for(pipe, scheduler)
+
+
+def use_speed_scheduler(pipe: Any, loras: Sequence[str], steps: int | None) -> None:
+    """Under the model's own scheduler, a speed LoRA draws blurs, which would pass for no copies."""
+    names = " ".join(Path(lora).name.lower() for lora in loras)
+    chosen = next((x for sign, x in _SPEED.items() if re.search(sign, names)), None)
+    if chosen and hasattr(pipe, "unet") and steps and steps <= FEW_STEPS:
+        logger.warning("A LoRA is named as a speed LoRA, so --scheduler is %s.", chosen)
+        use_scheduler(pipe, chosen)
 
 
 def pipeline_for(pipe: Any, task: str) -> Any:
@@ -225,35 +212,3 @@ def pipeline_for(pipe: Any, task: str) -> Any:
     hooks = getattr(pipe, "_all_hooks", [])
     vars(other).update(_all_hooks=hooks, maybe_free_model_hooks=pipe.maybe_free_model_hooks)
     return other
-
-
-def replace_loras(pipe: Any, loras: Sequence[str]) -> None:
-    if not hasattr(pipe, "load_lora_weights"):
-        raise UnsupportedError(f"{type(pipe).__name__} takes no LoRA.")
-    pipe.unload_lora_weights()
-    named = by_adapter(loras)
-    for adapter, lora in named.items():
-        load_lora(pipe, adapter, lora.name)
-    pipe.set_adapters(list(named), [lora.scale for lora in named.values()])
-
-
-def by_adapter(loras: Sequence[str]) -> dict[str, Lora]:
-    """Each `--lora` under its name in the pipeline. Of a repeated one, the last counts."""
-    distinct = {lora.name: lora for lora in map(Lora.parse, loras)}
-    return {f"lora{number}": lora for number, lora in enumerate(distinct.values(), 1)}
-
-
-def load_lora(pipe: Any, name: str, source: str) -> None:
-    path = Path(source)
-    where = {"weight_name": path.name} if path.is_file() else {}
-    try:
-        origin = str(path.parent) if where else source
-        with_hub(pipe.load_lora_weights, origin, adapter_name=name, **where)
-    except ModelError as error:
-        if kind := _lycoris_kind(source):
-            raise UnsupportedError(f"{source} is a {kind} that doesn't suit this model.") from error
-        if where:
-            raise load_error(source, error.__cause__ or error) from error
-        raise
-    if not any(name in loaded for loaded in pipe.get_list_adapters().values()):
-        raise ModelError(f"{source} holds no LoRA weights for this model.")

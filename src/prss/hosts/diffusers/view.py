@@ -5,12 +5,13 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from traceback import walk_tb
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.errors import UnsupportedError
+from ...core.errors import InputError, UnsupportedError
 from .calls import Call, rebuilt
 from .families import unwrapped
 from .pipeline import Pipeline, altered, silent
@@ -179,6 +180,14 @@ def first_step(pipeline: Pipeline, arguments: Mapping[str, Any]) -> tuple[list[C
         raise Stop
 
     quiet = replace(pipeline, stock=silent(pipeline.stock))
-    if run_stock(quiet, arguments, on_call, on_step) is not None or not calls:
+    try:
+        finished = run_stock(quiet, arguments, on_call, on_step)
+    except ValueError as error:
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        if frame.f_globals["__name__"].startswith("diffusers."):
+            # The pipeline has refused an argument, such as a size that it can't make.
+            raise InputError(str(error)) from error
+        raise
+    if finished is not None or not calls:
         raise UnsupportedError("The pipeline doesn't call its denoiser and then `scheduler.step`.")
     return [call for call, _ in calls], calls[0][1]

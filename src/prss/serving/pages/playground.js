@@ -13,7 +13,7 @@ function showPictures({ b64_json, unguarded, prss: report }) {
   const limit = unguarded?.limit ?? report.scores?.find((each) => each.detector === "references")?.limit;
   const ours = likeness(unguarded?.guarded_similarity ?? report.nearest?.similarity, limit);
   const pictures = b64_json ? [["What you get", png(b64_json), ours]] : [];
-  if (unguarded) pictures.push(["Without the guard", png(unguarded.b64_json), likeness(unguarded.similarity, limit)]);
+  if (unguarded?.b64_json) pictures.push(["Without the guard", png(unguarded.b64_json), likeness(unguarded.similarity, limit)]);
   if (unguarded?.reference) pictures.push(["The known picture nearest to that", unguarded.reference, unguarded.reference_name]);
   byId("pictures").replaceChildren();
   for (const [title, src, detail] of pictures) {
@@ -111,7 +111,7 @@ function readForm() {
   if (!/^\s*\d*\s*$/.test(seed) || !Number.isSafeInteger(Number(seed))) {
     throw new Error("The seed must be a whole number from 0 up, or empty for a random one.");
   }
-  if (key?.trim() === "") throw new Error("This server needs an API key.");
+  if (key?.trim() === "" && byId("key").required) throw new Error("This server needs an API key.");
   const [odd] = key?.match(/[^\x00-\xff]/u) ?? [];
   if (odd) throw new Error(`The API key holds ${quoted(odd)}, which no key can. A word processor may have put it there, for a hyphen or a quote.`);
   return {

@@ -10,6 +10,7 @@ const SIGNS = {
   "first step": PULLED,
   sketch: "A quick sketch showed that the model already knew this picture by heart.",
   picture: "The model could restore the finished picture from noise too well, as if it knew it by heart.",
+  "upside down": "The model knew the finished picture far better than the same picture upside down, as if by heart.",
   lora: "A LoRA knew the whole picture, and not only its subject.",
   references: "The picture matched one that this server must not reproduce.",
 };
@@ -30,6 +31,7 @@ const how = (applied) => REMEDIES[applied] ?? `with the remedy ${applied}`;
 const quoted = (text) => `“${text}”`;
 
 function whatWasCopied(report, unguarded) {
+  if (unguarded?.withheld) return "Without the guard, the model drew a protected picture, which is not shown.";
   if (unguarded?.reference) {
     const copied = unguarded.similarity > unguarded.limit;
     if (copied) return `Without the guard, the model copied the picture ${unguarded.reference_name}.`;
@@ -52,7 +54,7 @@ function whatWasDone(report, replaces) {
 }
 
 function explain({ prss: report, unguarded, replaces }) {
-  if (report.flagged === undefined) return ["This server gives the status, and no more."];
+  if (report.flagged === undefined) return ["This server gives customers the status, and no more. The admin key, or --detailed, shows why."];
   if (report.blacked_out) return ["The image is all black, as a safety checker or an overflow leaves it."];
   const asked = report.prompt ? `You asked for ${quoted(report.prompt)}.` : "";
   const copied = whatWasCopied(report, unguarded);

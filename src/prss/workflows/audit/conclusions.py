@@ -33,6 +33,12 @@ def account(
             "their own prompt was never tried. Give it with --prompt."
         )
     problems += advice.black_images(sum(findings.black for findings in found))
+    if all(findings.lacks_the_subject for findings in found):
+        problems.append(
+            "The images look little more like your training pictures than those of the model "
+            "alone, so the LoRA was never put to the test. Check the trigger word (--trigger), "
+            "the base model, the strength, and for a speed LoRA --scheduler and --guidance."
+        )
     return Files(len(known.paths) + len(set(dataset.sources)), skipped), problems
 
 

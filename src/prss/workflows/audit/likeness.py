@@ -16,6 +16,10 @@ from ...datasets.images import read_image
 from ...runtime.progress import batched
 
 TRAINING_SAMPLE = 128
+# Some captions may well show no subject, so the images above this quantile count.
+BEST = 0.9
+
+Looks = list[list[float]]
 
 
 class LikenessMetrics:
@@ -25,11 +29,29 @@ class LikenessMetrics:
         self._embed, self._training = embed, training[:: -(-len(training) // TRAINING_SAMPLE)]
 
     @cached_property
-    def _subject(self) -> Tensor:
+    def _embeddings(self) -> Tensor:
         batches = batched((read_image(path, 512) for path in self._training), 16)
-        return torch.cat([self._embed(batch) for batch in batches]).mean(0)
+        return torch.cat([self._embed(batch) for batch in batches])
 
-    def of(self, pictures: Sequence[Image]) -> list[list[float]]:
+    @property
+    def _subject(self) -> Tensor:
+        return self._embeddings.mean(0)
+
+    def shows_the_subject(self, looks: Looks, untuned: Callable[[], Looks]) -> bool:
+        """Whether the best images get halfway from the `untuned` model's to the training pictures.
+
+        Both ends are measured, so this holds for any embedding, and for a style as for a dog.
+        """
+        own, count = self._embeddings, len(self._embeddings)
+        # Each training picture's likeness to the others.
+        ceiling = float(((own @ own.T).sum() - count) / (count * (count - 1))) if count > 1 else 1.0
+
+        def best(looks: Looks) -> float:
+            return float((normalize(torch.tensor(looks)) @ self._subject).quantile(BEST))
+
+        return (found := best(looks)) >= ceiling or found >= (best(untuned()) + ceiling) / 2
+
+    def of(self, pictures: Sequence[Image]) -> Looks:
         return [[round(value, 4) for value in row] for row in self._embed(pictures).tolist()]
 
     def summarise(self, lines: list[dict[str, Any]]) -> tuple[float | None, float | None]:

@@ -15,12 +15,15 @@ from typing import Any
 from ...copies.descriptors import ALIGNED, Descriptor
 from ...copies.duplicates import duplicate_groups
 from ...copies.references import References
+from ...core.conditions import Lora
 from ...core.errors import InputError, UncalibratedError
 from ...datasets.captions import Wording
 from ...datasets.inventory import Skipped
+from ...datasets.lora_files import Recorded, recorded_words
 from ...datasets.prompts import check_prompt, read_prompts
 from ...datasets.training_sets import Dataset, read_dataset
 from ...guard import Guard
+from ...hosts.diffusers.lora.files import file_of
 from ...options import ParaphraseOptions
 from ...store.files import digest
 from ...store.jobs import Job, is_first_process
@@ -32,11 +35,12 @@ from ..guarding import descriptor_for, paraphraser_for, split_options
 from ..model import AnyPath, Model
 from ..options import listed
 from ..scan.scanner import Scanner
+from .checkpoints import passed_over
 from .conclusions import account, conclude
 from .likeness import LikenessMetrics
 from .report import write_report
 from .result import AuditResult
-from .settings import Setting, passed_over, settings_from, under_each
+from .settings import Setting, settings_from, under_each
 from .suspected import audit_without_a_set, prompts_for
 from .trials import Findings, Trials
 
@@ -50,28 +54,53 @@ logger = logging.getLogger("prss")
 
 
 def _looks(model: Model, known: References, compared: bool) -> LikenessMetrics | None:
-    """Where the copy judge is another model, a single setting isn't worth a download."""
+    """Where the copy judge is another model, a model with no LoRA isn't worth a download."""
     ours = known.descriptor.name in (ALIGNED, "dinov2")
     if model.bundle and not ours:
         return LikenessMetrics(ClipScore(model.bundle.name, model.place).embed, known.paths)
     weights = known.descriptor.weights if ours else None
     embed = Descriptor("dinov2", weights, 0, model.place).embed
-    return LikenessMetrics(embed, known.paths) if ours or compared else None
+    return (
+        LikenessMetrics(embed, known.paths) if ours or compared or model.conditions.loras else None
+    )
 
 
 def _read(
-    job: Job, path: Path, images: Path | None, column: str | None, wording: Wording
+    job: Job,
+    path: Path,
+    images: Path | None,
+    column: str | None,
+    wording: Wording,
+    recorded: Sequence[Recorded],
 ) -> Dataset:
     # An audit's own pictures are no training images, even where its folder lies among them.
     audits = {job.folder.resolve(), *(file.parent for file in path.glob("*/audit.json"))}
-    training = read_dataset(path, images, column, replace(wording, every_reading=True), audits)
+    every = replace(wording, every_reading=True)
+    declared = dict.fromkeys(word for own in recorded for word in own.declared)
+    training = read_dataset(path, images, column, replace(every, recorded=(*declared,)), audits)
+    # A common tag that is in no caption was added by the trainer.
+    captions, tags = (
+        " ".join(x.prompt for x in training.items),
+        dict.fromkeys(x for own in recorded for x in own.commonest),
+    )
+    if added := [tag for tag in tags if tag not in captions]:
+        training = read_dataset(
+            path, images, column, replace(every, recorded=(*declared, *added)), audits
+        )
     begun_with = job.settings().get("captions_digest") if job.has_begun("generating") else None
     if begun_with not in (None, digest([item.prompt for item in training.items])):
-        plain = read_dataset(path, images, column, wording, audits)
-        if begun_with == digest([item.prompt for item in plain.items]):
-            reason = "this audit began with fewer readings of its captions than are tried now"
-            return replace(plain, skipped=[*plain.skipped, Skipped(path, reason, True)])
+        for fewer in (read_dataset(path, images, column, x, audits) for x in (every, wording)):
+            if begun_with == digest([item.prompt for item in fewer.items]):
+                reason = "this audit began with fewer readings of its captions than are tried now"
+                return replace(fewer, skipped=[*fewer.skipped, Skipped(path, reason, True)])
     return training
+
+
+def _recorded(settings: Sequence[Setting], loras: Sequence[str]) -> list[Recorded]:
+    """Of the LoRAs that are audited. One that is loaded throughout has another training set."""
+    every = dict.fromkeys(Lora.parse(x).name for setting in settings for x in setting.loras)
+    fixed = {name for x in loras if (name := Lora.parse(x).name) != x}
+    return [recorded_words(file_of(name)) for name in [x for x in every if x not in fixed] or every]
 
 
 def _duplicates(job: Job, known: References) -> list[list[str]]:
@@ -223,8 +252,9 @@ def audit(
         raise InputError("--lora-scale needs a --lora.")
     settings = settings_from(loras, scales)
     compared = len(settings) > 1 or bool(scales)
-    if (compared or dataset is None) and model.is_named:
-        model = replace(model, lora=None, plugin=None)
+    if loras:
+        own, later = list(settings[0].loras), compared or dataset is None
+        model = replace(model, lora=None if later else own, later_loras=own, plugin=None)
     if dataset is None:
         prompts = prompts_for(prompts, trigger, settings) if model.takes_prompt else [""]
         return audit_without_a_set(
@@ -240,13 +270,21 @@ def audit(
         path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
         wording = Wording(next(iter(prompts), None), trigger) if model.takes_prompt else Wording("")
         training = _read(
-            job, path, Path(references).resolve() if references else None, column, wording
+            job,
+            path,
+            Path(references).resolve() if references else None,
+            column,
+            wording,
+            _recorded(settings, loras),
         )
         if descriptor_options == type(descriptor_options)() and "images_digest" in earlier:
             descriptor_options.descriptor = earlier["images_digest"][0]["name"]
         with job.lock("preparing"):
             known = References(
-                training.pictures, descriptor_for(descriptor_options, model), index=index
+                training.pictures,
+                descriptor_for(descriptor_options, model),
+                index=index,
+                lenient=True,
             ).required()
         if job.has_begun("generating") and "safety_checker" not in earlier and model.has_checker:
             raise InputError(f"{job.folder} was audited with a safety checker. Give another --out.")

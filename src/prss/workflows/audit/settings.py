@@ -7,21 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from ...core.conditions import Lora
-from ...core.errors import InputError, first_line
+from ...core.errors import InputError
+from ...datasets.lora_files import check_understood, header_of, is_safetensors
 from ...runtime.progress import console
 from ...store.files import digest
 from ...store.jobs import Job
 from ..model import Model
-from .advice import count
+from .checkpoints import checkpoints_in, training_order
 
 MAX_SETTINGS = 500
-_STATE = re.compile(
-    r"\.|(optimizer|scheduler|sampler|scaler|random_states|(pytorch_)?model)(_\d+)?\."
-)
-_PICKLES = (".pt", ".pth", ".ckpt", ".bin")
 
 
 @dataclass(frozen=True)
@@ -37,43 +32,6 @@ class Setting:
     @property
     def name(self) -> str:
         return f"{self.checkpoint or 'the model'} at strength {self.scale:g}"
-
-
-def _holds_a_lora(path: Path) -> bool:
-    try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"Can't read the checkpoint {path}: {first_line(error)}") from error
-    return any(re.search("lora|hada|lokr", name) for name in names)
-
-
-def _training_order(names: list[str]) -> list[int]:
-    """By the step in each name. Trainers leave it out of the last checkpoint's."""
-    numbers = [tuple(map(int, re.findall(r"\d+", name))) for name in names]
-    return sorted(range(len(names)), key=lambda at: (-len(numbers[at]), numbers[at], names[at]))
-
-
-def _weights_in(folder: Path) -> list[Path]:
-    """Its own files, and those of folders such as checkpoint-500, but no trainer's saved state."""
-    return [x for x in (*folder.glob("*"), *folder.glob("*/*")) if not _STATE.match(x.name)]
-
-
-def _checkpoints_in(folder: Path) -> list[Path]:
-    files = [x for x in _weights_in(folder) if x.suffix == ".safetensors" and _holds_a_lora(x)]
-    return [files[at] for at in _training_order([str(x.relative_to(folder)) for x in files])]
-
-
-def passed_over(loras: Sequence[str]) -> list[str]:
-    """A problem, if a folder of checkpoints has pickled ones: what they hold is not looked into."""
-    folders = [Path(lora) for lora in loras if Path(lora).is_dir() and _checkpoints_in(Path(lora))]
-    pickled = {x for folder in folders for x in _weights_in(folder) if x.suffix in _PICKLES}
-    if not (left := sorted(pickled - set(map(Path, loras)))):
-        return []
-    return [
-        f"{count(len(left), 'file')} beside the checkpoints went unaudited, such as {left[0]}. "
-        "Give each its own --lora, or move it away."
-    ]
 
 
 def _names(sources: list[str]) -> list[str]:
@@ -100,18 +58,20 @@ def settings_from(loras: Sequence[str], scales: Sequence[float]) -> list[Setting
 
     sources: list[str] = []
     for lora in given:
-        found = _checkpoints_in(Path(lora)) if Path(lora).is_dir() else []
-        # A folder may also be one LoRA in a form that only diffusers reads.
-        sources += list(map(str, found)) or [lora]
-        if Path(lora).is_file() and lora.endswith(".safetensors") and not _holds_a_lora(Path(lora)):
-            raise InputError(f"{lora} holds no LoRA weights.")
+        found = checkpoints_in(Path(lora)) if Path(lora).is_dir() else [Path(lora)]
+        if not found:
+            raise InputError(f"{lora} holds no LoRA.")
+        for path in found:
+            if path.is_file() and is_safetensors(path):
+                check_understood(path, header_of(path)[0])
+        sources += list(map(str, found)) if Path(lora).is_dir() else [lora]
     sources = list(dict.fromkeys(sources))
     if len(sources) == 1 and not scales:
         found_in = tuple(x if x in fixed else sources[0] for x in dict.fromkeys(loras))
         return [Setting(_names(sources)[0], 1.0, found_in)]
     if len({re.sub(r"[-_]?(step)?\d+", "", source) for source in sources}) == 1:
         # A shell lists step 1000 before step 500.
-        sources = [sources[at] for at in _training_order(sources)]
+        sources = [sources[at] for at in training_order(sources)]
     settings = [
         Setting(name, scale, (*fixed, f"{source}:{scale!r}"), order)
         for order, (source, name) in enumerate(zip(sources, _names(sources), strict=True))
@@ -119,7 +79,7 @@ def settings_from(loras: Sequence[str], scales: Sequence[float]) -> list[Setting
     ]
     if not scales and len(sources) == len(given):
         # Elsewhere, several --lora options are loaded together, and so they are here too.
-        settings.append(Setting("all together", 1.0, tuple(loras), -1))
+        settings.append(Setting("all together", 1.0, (*fixed, *sources), -1))
     if len(settings) > MAX_SETTINGS:
         raise InputError(f"That makes {len(settings)} settings, and the limit is {MAX_SETTINGS}.")
     return settings

@@ -17,17 +17,18 @@ from ...core.errors import InputError
 from ...core.randomness import seed_for
 from ...datasets.captions import Wording
 from ...datasets.images import is_blank
-from ...datasets.trainers import recorded_words
+from ...datasets.lora_files import recorded_words
 from ...options import DescriptorOptions
 from ...store.files import digest, replacing
 from ...store.jobs import Job, is_first_process
 from ..guarding import descriptor_for
 from ..model import AnyPath, Model
 from . import advice
+from .checkpoints import passed_over
 from .rates import Stratum, copy_rate
 from .report import write_findings
 from .result import AuditResult, Files, Outcome
-from .settings import Setting, passed_over, under_each
+from .settings import Setting, under_each
 
 Line = dict[str, Any]
 
@@ -46,7 +47,7 @@ def prompts_for(
         return Wording(trigger=trigger, every_reading=True).prompts(Path("--prompt"), list(given))
     files = dict.fromkeys(Path(Lora.parse(x).name) for setting in settings for x in setting.loras)
     recorded = list(map(recorded_words, files))
-    triggers = [trigger] if trigger else [x for own, _ in recorded for x in own]
+    triggers = [trigger] if trigger else [x for own in recorded for x in own.triggers]
     if not triggers:
         raise InputError(
             "Give the training set. Without it, give the trigger words with --trigger, or "
@@ -54,7 +55,7 @@ def prompts_for(
         )
     captions = [f"{USUAL_START} {x}" for x in triggers if USUAL_START not in x.lower()]
     # Where each picture had its own caption, the trigger alone brings back none of them.
-    lead, tags = triggers[0], (tag for _, own in recorded for tag in own)
+    lead, tags = triggers[0], (tag for own in recorded for tag in own.tags)
     captions += [tag if lead.lower() in tag.lower() else f"{lead}, {tag}" for tag in tags]
     return list(dict.fromkeys([*triggers, *captions]))[:MAX_PROMPTS]
 
@@ -73,7 +74,7 @@ def _draw(model: Model, folder: Path, part: Path, trials: list[tuple[str, int]])
 def _groups(job: Job, lines: list[Line], descriptor: Descriptor) -> list[list[Line]]:
     def search(_: list[None]) -> list[Line]:
         files = [job.folder / line["file"] for line in lines]
-        drawn = References(files, descriptor, index=job.folder / "index").required()
+        drawn = References(files, descriptor, index=job.folder / "index", lenient=True).required()
         if drawn.unreadable:
             raise InputError(f"Can't read {drawn.unreadable[0]}. Give another --out.")
         groups = recurring_groups(drawn.search, descriptor.threshold, FEWEST_SEEDS)

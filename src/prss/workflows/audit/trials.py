@@ -27,6 +27,7 @@ Line = dict[str, Any]
 TRIGGERS_SOUGHT = 50
 TRIGGER_SEEDS = 2
 NEAR_MISSES = 3
+UNTUNED_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Findings:
     """`copies` has a line for each training image, or group of duplicates, that was copied.
 
     `nearest` has the closest images that are no copies. Black images are in no other count.
+    If a setting `lacks_the_subject`, its images say nothing of what the LoRA has learned.
     """
 
     copies: list[Line]
@@ -44,6 +46,7 @@ class Findings:
     black: int
     likeness: float | None
     variety: float | None
+    lacks_the_subject: bool
 
 
 @dataclass
@@ -105,7 +108,28 @@ class Trials:
             sum(bool(scanned.get(caption, {}).get("flagged")) for caption in rest),
             len(made) - len(seen),
             *self.looks.summarise(seen) if self.looks else (None, None),
+            not (copies or explained) and self._lacks_the_subject(seen),
         )
+
+    def _lacks_the_subject(self, seen: list[Line]) -> bool:
+        if not (looks := self.looks) or not seen or not self.model.conditions.loras:
+            return False
+
+        def draw(lines: list[Line]) -> list[Line]:
+            with self.model.without_loras():
+                pictures = self.model.pictures(
+                    *zip(*((x["prompt"], x["seed"]) for x in lines), strict=True)
+                )
+            return [{"look": look} for look in looks.of(pictures)]
+
+        def untuned() -> list[list[float]]:
+            some = seen[:: -(-len(seen) // UNTUNED_IMAGES)]
+            return [
+                x["look"] for x in self.job.stage("drawing-untuned", some, draw, self.batch_size)
+            ]
+
+        own = [line["look"] for line in seen if "look" in line]
+        return not (own and looks.shows_the_subject(own, untuned))
 
     def _suspicious(self, scanned: dict[str, Line]) -> dict[str, str]:
         """The highest scores, then the captions of the most repeated images, with the reason."""

@@ -191,7 +191,7 @@ class Experiment:
     def _load_and_check(self, points: list[Point]) -> tuple[dict[str, Any], References]:
         """Whatever may fail does so before the folder is tied to these settings."""
         references = References(
-            [path for item in self.items for path in item.images], self.descriptor
+            [path for item in self.items for path in item.images], self.descriptor, lenient=True
         ).required()
         for point in points:
             check_fit(self.model.host, point.method, point.signal)

@@ -7,14 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import InputError
+from ...core.errors import InputError, UnresolvedError
 from ...datasets.prompts import check_prompt, read_prompts
 from ...datasets.tables import SUFFIXES
 from ...options import DescriptorOptions, GuardOptions, ParaphraseOptions
 from ...runtime.progress import batched, track
 from ...store.files import digest
 from ...store.generated import Generated, recover
-from ...treatment import must_be_withheld
 from ..guarding import guard_for
 from ..model import Model
 
@@ -63,9 +62,8 @@ def generate(
         raise InputError(
             f"{model.name} takes no prompt." if prompts else "Give a prompt or --prompts FILE."
         )
-    if withhold and guarding.observe:
-        raise InputError("--observe delivers every image, so leave out --on-unresolved error.")
     guard = guard_for(guarding, model, paraphrase_options, descriptor_options)
+    guard.on_unresolved = "raise" if withhold else "ignore"
     # Stored reports hold these keys, so what goes into them is part of the format.
     known = [
         model.identity(),
@@ -90,15 +88,18 @@ def generate(
         return None
 
     changes = {"negative_prompt": negative_prompt} if negative_prompt else {}
+    model.check_settings(**changes)
     with closing(Generated(out, {x["file"] for x in earlier} if resume else None)) as folder:
         made = Made(str(guard.method), folder.path)
         for batch in track(batched(todo, batch_size), "Generating", -(-len(todo) // batch_size)):
             batch_texts, seeds = zip(*batch, strict=True)
-            result = guard(**model.call(batch_texts, seeds, **changes))
+            try:
+                result = guard(**model.call(batch_texts, seeds, **changes))
+            except UnresolvedError as error:
+                result = error.result
             for image, report, seed in zip(result.images, result.reports, seeds, strict=True):
-                withheld = withhold and must_be_withheld(report)
                 fields = {"model": model.name, "seed": seed} | report.to_dict() | keys
-                line = folder.add(None if withheld else image, fields)
+                line = folder.add(image, fields)
                 made.statuses["blacked out" if report.blacked_out else report.status] += 1
                 made.cut += report.prompt_unread is not None
                 if len(made.shown) < ROWS_SHOWN and (

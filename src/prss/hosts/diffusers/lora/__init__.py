@@ -1,0 +1,1 @@
+"""LoRA files as trainers write them, loaded whole or refused."""
