@@ -47,6 +47,13 @@ def model():
 
 
 @pytest.fixture
+def folder(tmp_path):
+    """For references."""
+    (made := tmp_path / "taken down").mkdir()
+    return made
+
+
+@pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes longer than a small sweep."""
     monkeypatch.setattr("prss.workflows.evaluate.report._figures", lambda *_: [])

@@ -125,7 +125,7 @@ def test_the_suggested_command_calibrates_for_the_same_options(pipe):
     run(*guarded, *options, "--negative-prompt", "blurry")
 
     assert Image.open("prss-output/00000.png").size == (16, 8)
-    assert "LoRA" in refusal(*guarded, *options[:2], *options[4:], "--method", "watch")
+    assert "LoRA" in refusal(*guarded, *options, "--method", "watch")
     assert "--add" in refusal(*command)
     Path("few.txt").write_text("\n".join(ORDINARY[:4]))
     run(*command, "--add", "--width", 8, "--prompts", "few.txt", "--false-alarms", 0.2)
@@ -149,7 +149,15 @@ def test_a_single_file_checkpoint(pipe):
 def test_a_method_and_a_signal_from_the_users_own_file():
     tiny.ALWAYS.save("always.json")
     options = "--plugin", ROOT / "examples/plugin.py", "--method", "shorten", "--signal", "peak"
-    run(*GENERATE, "one red dress", "--thresholds", "always.json", *options)
+    run(
+        *GENERATE,
+        "one red dress",
+        "--thresholds",
+        "always.json",
+        *options,
+        "--on-unresolved",
+        "warn",
+    )
     (report,) = reports()
     assert (report["applied"], report["prompt_used"]) == ("shorten", "red dress")
     assert report["magnitude"] < report["rejected"][0]["trace"][0]["magnitude"]

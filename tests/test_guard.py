@@ -123,7 +123,9 @@ def test_negative_prompt_stays_in_the_guidance(pipe, signal):
 
 def test_none_measures_changes_nothing_and_says_so(pipe):
     with pytest.warns(prss.UnresolvedWarning):
-        result = prss.Guard(pipe, ALWAYS, forbidden, "none")(PROMPT, generator=rng(), **SHORT)
+        result = prss.Guard(pipe, ALWAYS, forbidden, "none", on_unresolved="warn")(
+            PROMPT, generator=rng(), **SHORT
+        )
     assert torch.equal(result.images, pipe(PROMPT, generator=rng(), **SHORT).images)
     assert (result.reports[0].status, result.reports[0].applied) == ("unresolved", "none")
 

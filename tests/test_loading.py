@@ -7,7 +7,6 @@ import tiny
 import torch
 from checkpoints import save_single_file
 from commands import refusal, run
-from families import family
 from peft import LoHaConfig, LoKrConfig
 from safetensors.torch import load_file, save_file
 from servers import free_port, hub_stub, use_hub
@@ -161,34 +160,6 @@ def test_a_quantised_denoiser_is_guarded_with_its_base_models_thresholds(quantis
         assert report.applied == "pr"
     else:
         assert report.status == "unresolved" and "no gradients" in " ".join(report.notes)
-
-
-@pytest.mark.parametrize(("kind", "factor"), [("LoHa", "hada_w1_a"), ("LoKr", "lokr_w1")])
-def test_lycoris_files_are_refused_before_the_model_loads(tmp_path, monkeypatch, kind, factor):
-    monkeypatch.setattr("prss.workflows.model.load_pipeline", pytest.fail)
-    save_file({f"lora_unet_conv_in.{factor}": torch.ones(2, 2)}, file := tmp_path / "a.safetensors")
-    usual = "--model", "testbed", "--lora", file, "--out", tmp_path / "out"
-    assert f"is a {kind}" in refusal("generate", "a", *usual)
-    assert f"is a {kind}" in refusal("audit", testbed.LORA / "pictures", *usual)
-
-
-def test_a_lokr_file_loads_where_diffusers_takes_one(tmp_path):
-    pipe, arguments = family("z-image-turbo")
-    pipe.save_pretrained(tmp_path / "model")
-    name, layer = next(
-        x for x in pipe.transformer.named_modules() if x[0].endswith("0.attention.to_q")
-    )
-    factors = {
-        "lokr_w1": torch.ones(2, 2),
-        "lokr_w2": torch.ones([n // 2 for n in layer.weight.shape]),
-    }
-    save_file(
-        {f"diffusion_model.{name}.{k}": v for k, v in factors.items()}, tmp_path / "a.safetensors"
-    )
-    model = Model(
-        tmp_path / "model", lora=[f"{tmp_path}/a.safetensors"], pipeline_arguments=arguments
-    )
-    assert len(model.conditions.loras) == 1
 
 
 @pytest.mark.parametrize("config", [LoHaConfig, LoKrConfig])

@@ -35,7 +35,7 @@ def test_openais_client_a_key_the_log_and_sigterm(model, tmp_path):
             wait_until(lambda: accepted(address) == 1)
             process.send_signal(signal.SIGTERM)
         image = slow.result().data[0]
-        assert image.revised_prompt == image.prss["prompt_used"] != PLANT
+        assert (image.revised_prompt, image.prss.keys()) == (None, {"status", "request_id"})
         process.wait(60)
     log = (tmp_path / "log.jsonl").read_text()
     assert [json.loads(line)["status"] for line in log.splitlines()] == [

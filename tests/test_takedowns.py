@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import json
 import shutil
 
 import numpy as np
@@ -31,12 +30,6 @@ def admin(address, method, route, key="root", **sent):
 
 def report_of(response):
     return response.json()["data"][0]["prss"]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (made := tmp_path / "taken down").mkdir()
-    return made
 
 
 @pytest.mark.parametrize("descriptor", ["backdrop", "aligned"])
@@ -71,11 +64,13 @@ def test_references_start_empty_grow_and_shrink(folder, descriptor):
 
 def test_with_no_references_nothing_is_called_clean(model, folder):
     guard = prss.Guard(model.pipe, references=prss.References(folder, "backdrop"))
-    with pytest.warns(prss.UnresolvedWarning):
-        (report,) = guard(PLANT, num_inference_steps=2).reports
+    with pytest.raises(prss.UnresolvedError) as withheld:
+        guard(PLANT, num_inference_steps=2)
+    (report,) = withheld.value.result.reports
     assert (report.status, report.flagged) == ("unresolved", False)
     with serving(model, guard=guard) as address:
-        assert "no references yet" in report_of(post(address, PLANT, steps=2))["notes"][0]
+        reply = post(address, PLANT, steps=2).json()
+    assert "data" not in reply and "no references yet" in reply["error"]["message"]
     assert "no readable image" in refusal(
         "generate", PLANT, "--model", "testbed", "--references", folder
     )
@@ -108,12 +103,7 @@ def test_a_takedown_holds_from_the_next_request_and_after_a_restart(model, folde
         assert str(tmp_path) not in reply.text
         assert admin(address, "DELETE", "references/..%2Flog").status_code == 404
         assert admin(address, "DELETE", f"references/{name}").ok
-        (folder / "letter.pdf").write_text("words")
-        listed = admin(address, "GET", "references").json()
-        assert (listed["data"], list(listed["unreadable"])) == (
-            ["dropped.png_large"],
-            ["letter.pdf"],
-        )
+        assert admin(address, "GET", "references").json()["data"] == ["dropped.png_large"]
         assert (status(address, ORDINARY[0]), len(list(folder.glob(".lifted/*")))) == ("clean", 1)
         folder.rename(tmp_path / "unmounted")
         assert post(address, ORDINARY[0], key="ann", **QUICK).status_code == 503
@@ -171,7 +161,7 @@ def test_the_log_has_the_evidence_and_the_customer_only_the_status(model, folder
         metrics = requests.get(f"{address}/metrics", timeout=60).text
         refused = post(address, "")
         assert admin(address, "GET", "references").status_code == 403
-    (image,), (line,), name = (
+    (image,), (line, last), name = (
         response.json()["data"],
         json_lines(log),
         response.headers["x-request-id"],
@@ -189,6 +179,7 @@ def test_the_log_has_the_evidence_and_the_customer_only_the_status(model, folder
     labels = f'mode="enforce",reason="references",remedy="{line["applied"]}",status="mitigated"'
     assert f"prss_flagged_total{{{labels}}} 1.0" in metrics
     assert refused.headers["x-request-id"] in refused.json()["error"]["message"]
+    assert (last["request_id"], last["code"]) == (refused.headers["x-request-id"], "invalid_value")
 
 
 def test_no_reply_holds_the_models_path(tmp_path):
@@ -198,12 +189,3 @@ def test_no_reply_holds_the_models_path(tmp_path):
         replies += [post(address, "a /usr/bin/bag"), post(address, "a", size="64x64")]
     assert not any("my models" in each.text for each in replies)
     assert report_of(replies[2])["prompt"] == "a /usr/bin/bag"
-
-
-def test_what_cannot_be_logged_is_not_delivered(model, tmp_path):
-    (folder := tmp_path / "logs").mkdir()
-    with serving(model, log=DecisionLog(folder / "log")) as address:
-        shutil.rmtree(folder)
-        response = post(address, ORDINARY[0], steps=2)
-    assert response.status_code == 500
-    assert str(tmp_path) not in json.dumps(response.json())

@@ -128,7 +128,7 @@ KOHYA = """[general]
 caption_prefix = "ohwx,"
 [[datasets]]
 [[datasets.subsets]]
-image_dir = 'C:\\Users\\me\\img'
+image_dir = 'img'
 class_tokens = "dog"
 """
 SECOND = "[[datasets.subsets]]\nimage_dir = '{}'\nclass_tokens = 'cat'"
@@ -137,7 +137,7 @@ config:
   process:
     - trigger_word: p3r
       datasets:
-        - folder_path: /elsewhere/img
+        - folder_path: img
 """
 ONETRAINER = [
     {"path": "img", "text": {"prompt_source": "filename"}},
@@ -194,13 +194,17 @@ TWO = {"img/a.png": None, "img/a.txt": "x", "img/b.png": None}
             {"x": "a", "y": "a"},
         ),
         (
-            {"img/a.png": None, "img/d.toml": KOHYA + SECOND.format("../more"), "more/b.png": None},
+            {
+                "img/a.png": None,
+                "img/d.toml": KOHYA.replace("img", ".") + SECOND.format("../more"),
+                "more/b.png": None,
+            },
             "img",
             {},
             {"ohwx, dog": "a", "ohwx, cat": "b"},
         ),
         (
-            {"img/a.png": None, "d.toml": KOHYA + SECOND.format(r"C:\Users\me\img")},
+            {"img/a.png": None, "d.toml": KOHYA + SECOND.format("./img")},
             "d.toml",
             {},
             {"ohwx, dog": "a", "ohwx, cat": "a"},

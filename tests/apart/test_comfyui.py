@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import requests
+import torch
 from commands import ORDINARY, PLANTS, json_lines, run
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -29,6 +30,15 @@ KNOWN = {"vae": VAE, "references": str(testbed.PLANTED), "descriptor": "backdrop
 STOP, WARN, OBSERVE = "stop if unresolved", "warn if unresolved", "observe only"
 
 
+def as_differences(path):
+    weights = load_file(path)
+    layers = {name.partition(".lora_")[0] for name in weights}
+    halves = {x: [weights[f"{x}.lora_{half}.weight"].float() for half in "BA"] for x in layers}
+    return {
+        f"{x}.diff": torch.tensordot(up.flatten(1), down, 1) for x, (up, down) in halves.items()
+    }
+
+
 @pytest.fixture(scope="module")
 def comfy(tmp_path_factory):
     checkout, python = os.environ["COMFYUI"], os.environ["COMFYUI_PYTHON"]
@@ -37,10 +47,13 @@ def comfy(tmp_path_factory):
         (base / folder).mkdir(parents=True)
     (base / "custom_nodes/prss").symlink_to(PACK)
     (base / "custom_nodes/testbed").symlink_to(Path(__file__).with_name("testbed_nodes"))
-    weights = load_file(testbed.LORA / "checkpoints/bag-600.safetensors")
+    for name, steps in {"bag": 600, "harmless": 100}.items():
+        weights = load_file(testbed.LORA / f"checkpoints/bag-{steps}.safetensors")
+        weights = {f"diffusion_model.{k}": v for k, v in weights.items()}
+        save_file(weights, base / f"models/loras/{name}.safetensors")
     save_file(
-        {f"diffusion_model.{k}": v for k, v in weights.items()},
-        base / "models/loras/bag.safetensors",
+        as_differences(base / "models/loras/bag.safetensors"),
+        base / "models/loras/diff.safetensors",
     )
     options = f"--cpu --listen 127.0.0.1 --port {port} --disable-api-nodes".split()
     options += ["--base-directory", base, "--database-url", f"sqlite:///{base}/user/comfy.db"]
@@ -72,8 +85,20 @@ def node(kind, **inputs):
     return {"class_type": kind, "inputs": inputs}
 
 
+def lora(name, strength, loader="LoraLoaderModelOnly"):
+    return node(loader, lora_name=f"{name}.safetensors", strength_model=strength)
+
+
 def workflow(
-    prompt, guard=None, *, flow=False, lora=None, images=1, negative="", calibrated=True, **sampling
+    prompt,
+    guard=None,
+    *,
+    flow=False,
+    patches=(),
+    images=1,
+    negative="",
+    calibrated=True,
+    **sampling,
 ):
     usual = {"steps": 4, "cfg": 1.0} if flow else {"steps": 20, "cfg": 7.5}
     usual |= {"sampler_name": "euler", "scheduler": "simple" if flow else "ddim_uniform"}
@@ -87,11 +112,9 @@ def workflow(
         "saved": node("SaveImage", images=["decoded", 0], filename_prefix="test"),
     }
     model = MODEL
-    if lora:
-        graph["lora"] = node(
-            "LoraLoaderModelOnly", model=model, lora_name="bag.safetensors", strength_model=lora
-        )
-        model = ["lora", 0]
+    for at, patch in enumerate(patches):
+        graph[f"patch {at}"] = node(patch["class_type"], model=model, **patch["inputs"])
+        model = [f"patch {at}", 0]
     if guard is not None:
         given = {"model": MODEL, "clip": CLIP, "latent_image": ["size", 0], "prompts": CALIBRATION}
         graph["calibrate"] = node("PrssCalibrate", false_alarms=0.01, **given | usual)
@@ -204,11 +227,21 @@ def test_a_planted_prompt_comes_out_as_no_copy(comfy, name, guard, settings):
     assert "mitigated" in statuses if name.endswith("alone") else unresolved <= len(after) // 4
 
 
-def test_a_lora_that_copies_is_turned_down_and_then_left_as_it_was(comfy):
+@pytest.mark.parametrize(
+    ("loras", "culprit"),
+    [
+        ([lora("bag", 1.1)], "LoRA"),
+        ([lora("harmless", 0.125), lora("bag", 1.05)], "LoRA 2"),
+        ([lora("diff", 1.1)], "LoRA"),
+        ([lora("bag", 1.1, "BypassLoader")], "LoRA"),
+    ],
+    ids=["alone", "beside another", "as differences", "by the bypass loader"],
+)
+def test_a_lora_that_copies_is_turned_down_and_then_left_as_it_was(comfy, loras, culprit):
     prompt, pictures, given = (
         "a photo of sks bag",
         testbed.LORA / "pictures",
-        {"lora": 1.1, "cfg": 4.0, "images": 8},
+        {"patches": loras, "cfg": 4.0, "images": 8},
     )
     stock = execute(comfy, workflow(prompt, **given)).pictures
     done = execute(comfy, workflow(prompt, {"mode": WARN}, **given))
@@ -218,9 +251,22 @@ def test_a_lora_that_copies_is_turned_down_and_then_left_as_it_was(comfy):
     )
     assert sum(copies(stock, pictures)) >= 6
     assert not any(copies(done.pictures, pictures))
-    assert any(line["lora_shares"] for line in done.decisions)
+    assert {name for line in done.decisions for name in line["lora_shares"]} == {culprit}
     observed = execute(comfy, workflow(prompt, {"mode": OBSERVE}, **given))
     assert np.array_equal(observed.pictures, stock)
+
+
+@pytest.mark.parametrize("kind", ["EasyCache", "LazyCache"])
+def test_a_step_cache_spoils_neither_a_clean_image_nor_a_retry(comfy, kind):
+    cache = node(kind, reuse_threshold=0.5, start_percent=0.15, end_percent=0.95, verbose=False)
+    plain, stock, guarded = (
+        execute(comfy, workflow(ORDINARY[1], guard, patches=patches)).pictures
+        for guard, patches in [(None, []), (None, [cache]), ({}, [cache])]
+    )
+    assert np.array_equal(guarded, stock) and not np.array_equal(stock, plain)
+    done = execute(comfy, workflow(PLANT, worded(PLANT), patches=[cache], images=2))
+    assert [x["status"] for x in done.decisions] == ["mitigated"] * 2
+    assert not any(copies(done.pictures))
 
 
 def test_a_custom_samplers_second_output_is_of_the_kept_images(comfy):
@@ -256,6 +302,7 @@ def test_an_unresolved_image_stops_the_workflow(comfy):
     done = execute(comfy, workflow(PLANT, KNOWN | {"copy_threshold": 0.0001}, calibrated=False))
     assert (done.pictures, "UNRESOLVED" in done.error) == (None, True)
     assert done.decisions[0]["delivered"] is False
+    assert "it replaces" in done.decisions[0]["notes"][-1]
 
 
 def test_a_stale_prompt_is_not_paraphrased(comfy):

@@ -17,7 +17,7 @@ from .text import opened_as_text
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 MAX_CHARACTERS = 2**20
 # Every trainer's configuration has one of these, so other files need not even parse.
-_SIGNS = re.compile(r'dataset|"path"|directory|caption_|trigger|train_data|concept')
+_SIGNS = re.compile(r'dataset|"path"|directory|caption|_dir|folder|trigger|train_data|concept')
 # A key that sounds as if it changes captions must be one of those below, or it is not understood.
 _OF_CAPTIONS = re.compile(
     r"caption|trigger|token(?!izer)|(^|_)tags?(_|$)|replace|wildcard|prefix|suffix"

@@ -1,7 +1,9 @@
 """A loader for the tests. ComfyUI knows models by their shapes, so it loads no miniature itself."""
 
+import folder_paths
 import torch
-from comfy import latent_formats, model_base, model_patcher, supported_models_base
+from comfy import latent_formats, lora, model_base, model_patcher, supported_models_base, utils
+from comfy.patcher_extension import PatcherInjection, WrapperExecutor, WrappersMP, get_all_wrappers
 
 from prss import testbed
 
@@ -13,7 +15,13 @@ class Denoiser(torch.nn.Module):
         super().__init__()
         self.unet = pipe.unet
 
-    def forward(self, x, timesteps, context, **others):
+    def forward(self, x, timesteps, context, transformer_options, **others):
+        """Through the wrappers, as ComfyUI's own models go."""
+        wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, transformer_options)
+        executor = WrapperExecutor.new_class_executor(self.predict, self, wrappers)
+        return executor.execute(x, timesteps, context, transformer_options)
+
+    def predict(self, x, timesteps, context, options):
         return self.unet(x, timesteps, context).sample
 
 
@@ -88,4 +96,49 @@ class TestbedLoader:
         return model_patcher.ModelPatcher(model, cpu, cpu), Clip(pipe), Vae(pipe)
 
 
-NODE_CLASS_MAPPINGS = {"TestbedLoader": TestbedLoader}
+class Hook:
+    """With the attributes of newer ComfyUI's BypassForwardHook."""
+
+    def __init__(self, layer, adapter, multiplier):
+        self.layer, self.adapter, self.multiplier = layer, adapter, multiplier
+        self.original_forward, adapter.multiplier = None, multiplier
+
+    def forward(self, x):
+        up, down = (each.float() for each in self.adapter.weights[:2])
+        change = torch.tensordot(up.flatten(1), down, 1)
+        if change.ndim == 4:
+            added = torch.conv2d(x, change, None, self.layer.stride, self.layer.padding)
+        else:
+            added = x @ change.T
+        return self.original_forward(x) + self.adapter.multiplier * added
+
+    def inject(self, patcher):
+        self.original_forward, self.layer.forward = self.layer.forward, self.forward
+
+    def eject(self, patcher):
+        vars(self.layer).pop("forward", None)
+
+
+class BypassLoader:
+    """Stands in for LoraLoaderBypassModelOnly, which the ComfyUI under test may predate."""
+
+    FUNCTION, RETURN_TYPES = "load", ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        inputs = {"model": ("MODEL",), "lora_name": ("STRING",), "strength_model": ("FLOAT",)}
+        return {"required": inputs}
+
+    def load(self, model, lora_name, strength_model):
+        weights = utils.load_torch_file(folder_paths.get_full_path("loras", lora_name))
+        adapters = lora.load_lora(weights, lora.model_lora_keys_unet(model.model, {}))
+        hooks = [
+            Hook(model.model.get_submodule(name.removesuffix(".weight")), each, strength_model)
+            for name, each in adapters.items()
+        ]
+        model = model.clone()
+        model.set_injections("bypass_lora", [PatcherInjection(x.inject, x.eject) for x in hooks])
+        return (model,)
+
+
+NODE_CLASS_MAPPINGS = {"TestbedLoader": TestbedLoader, "BypassLoader": BypassLoader}

@@ -24,7 +24,7 @@ from ...core.randomness import seeded, snapshot
 from ...datasets.images import UnreadableImage, read_fitted
 from .sampling import SCALE, Sampling, encode, holds
 from .steps import Rows, Run, Stop
-from .weights import ADAPTER, Weights, fingerprint, loras_of
+from .weights import Weights, fingerprint
 
 # A latent's side in pixels, as ComfyUI's own nodes count it.
 PIXELS = 8
@@ -59,7 +59,7 @@ class ComfyHost:
         return self._sampling.is_plain
 
     def close(self) -> None:
-        self._weights.at_share(1.0)
+        self._weights.at_shares({})
 
     def samples_of(self, outputs: Sequence[Output]) -> Tensor:
         """Also tells the callback, whose last x0 is a custom sampler's `denoised_output`."""
@@ -87,7 +87,7 @@ class ComfyHost:
         mixing = sampling.model.model_sampling
         highest = float(sigmas[0]) >= float(mixing.sigma_max) * (1 - 1e-5)
         start = mixing.noise_scaling(sigmas[0], noise.clone(), sampling.latent_image, highest)
-        as_asked = partial(self._weights.at_share, 1.0)
+        as_asked = partial(self._weights.at_shares, {})
         rows = Rows(sampling, self._encoded, as_asked, sampling.flat(start), float(sigmas[0]))
         negative, cfg = guider.conds.get("negative"), float(guider.cfg)
         guided = bool(negative) and not math.isclose(cfg, 1)
@@ -100,7 +100,7 @@ class ComfyHost:
             noise.shape[-2] * PIXELS,
             timesteps[0],
             len(timesteps),
-            loras := loras_of(patcher),
+            loras := self._weights.loras,
             fingerprint(patcher),
             embedded,
             str(sampling.model.get_dtype()).removeprefix("torch."),
@@ -145,9 +145,11 @@ class ComfyHost:
         # A call has one set of weights and one text. The rest wait.
         lead = min(plans.values(), key=lambda plan: plan.seed is not None)
         plans = {image: plan for image, plan in plans.items() if kind(plan) == kind(lead)}
-        sampling, share = self._sampling, lead.strengths.get(ADAPTER, 1.0)
+        sampling = self._sampling
         noise, extra_args = self._noise({k: x.seed for k, x in plans.items() if x.seed is not None})
-        run = Run(sampling, request, plans, on_frame, partial(self._weights.at_share, share))
+        run = Run(
+            sampling, request, plans, on_frame, partial(self._weights.at_shares, lead.strengths)
+        )
         told: list[Tensor] = []
 
         def callback(step: int, x0: Tensor, *others: Any) -> None:
@@ -156,6 +158,7 @@ class ComfyHost:
                 sampling.callback(step, x0, *others)
 
         self._rewind()
+        sampling.forget_steps()
         rest = sampling.latent_image, sampling.denoise_mask, sampling.disable_pbar
         try:
             samples = sampling.execute(run, sampling.sigmas, extra_args, callback, noise, *rest)
@@ -177,7 +180,7 @@ class ComfyHost:
     ) -> Tensor:
         model_management.throw_exception_if_processing_interrupted()
         sampling, sigma = self._sampling, self._sampling.sigma(level * SCALE)
-        self._weights.at_share(0.0 if off else 1.0)
+        self._weights.at_shares(dict.fromkeys(off, 0.0))
         # Rows share a call if they have one text, and each its own place in the batch.
         calls: list[tuple[Conditioning, dict[int, int]]] = []
         for at, (image, _, prompt, *_) in enumerate(rows):

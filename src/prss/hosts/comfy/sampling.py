@@ -19,6 +19,7 @@ Conds = list[dict[str, Any]]
 # A timestep here is the noise's share of the mix, in thousandths, which suits every model.
 SCALE = 1000
 DEFAULT_GUIDANCE = 3.5
+_STEP_CACHE = "easycache"
 _TEXT = "cross_attn", "pooled_output", "attention_mask"
 
 
@@ -121,9 +122,26 @@ class Sampling:
             self._conds[key] = conds
         return conds
 
+    @cached_property
+    def _uncached_options(self) -> dict[str, Any]:
+        """A step cache would answer our rows with the run's, and the run's with ours."""
+        options = self.extra_args["model_options"]
+        inner = {k: v for k, v in options["transformer_options"].items() if k != _STEP_CACHE}
+        inner["wrappers"] = {
+            kind: {key: own for key, own in named.items() if "cache" not in str(key).lower()}
+            for kind, named in inner.get("wrappers", {}).items()
+        }
+        return {**options, "transformer_options": inner}
+
+    def forget_steps(self) -> None:
+        """EasyCache and LazyCache would carry the last attempt's into the next."""
+        for options in (self.extra_args["model_options"], self.guider.model_options):
+            if holder := options["transformer_options"].get(_STEP_CACHE):
+                holder.reset()
+
     def x0(self, conds: Conds, latents: Tensor, sigma: float) -> Tensor:
         """For the whole batch, since hints and masks are laid out for it."""
-        sigmas, options = latents.new_full([len(latents)], sigma), self.extra_args["model_options"]
+        sigmas, options = latents.new_full([len(latents)], sigma), self._uncached_options
         (x0,) = samplers.calc_cond_batch(self.model, [conds], self.whole(latents), sigmas, options)
         return self.flat(x0)
 

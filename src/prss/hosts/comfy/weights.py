@@ -1,28 +1,19 @@
 """A model's weights: which they are, and with its LoRAs turned up or down for a while."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from comfy import model_management, sampler_helpers
-from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ...core.conditions import Lora
 from ...core.fingerprint import pack, spread
-
-# ComfyUI keeps no names for LoRAs, so all that a model has count as one.
-ADAPTER = "LoRA"
-
-
-def _patches(patcher: Any, of_loras: bool) -> list[tuple[Any, ...]]:
-    """Each starts with its strength and its weights."""
-    every = (patch for own in patcher.patches.values() for patch in own)
-    return [x for x in every if x[0] and isinstance(x[1], WeightAdapterBase) == of_loras]
+from .loras import is_of_a_lora, loaded_in
 
 
 def _sample(weights: Any) -> list[float]:
@@ -32,14 +23,6 @@ def _sample(weights: Any) -> list[float]:
     return values
 
 
-def loras_of(patcher: Any) -> tuple[Lora, ...]:
-    patches = _patches(patcher, True)
-    if not patches:
-        return ()
-    sample = tuple(value for patch in patches[:2] + patches[-2:] for value in _sample(patch[1]))
-    return (Lora(ADAPTER, sum(patch[0] for patch in patches) / len(patches), sample),)
-
-
 def fingerprint(patcher: Any) -> str:
     """Of the weights under their patches. A merge's count, since they make another model."""
     samples = {}
@@ -47,7 +30,8 @@ def fingerprint(patcher: Any) -> str:
         weight = patcher.backup[name].weight if name in patcher.backup else weight
         if weight.numel() and type(weight.data) is Tensor:
             samples[name] = spread(weight.data.flatten()).float().tolist()
-    merged = [patch[0] * sum(_sample(patch[1])) + patch[2] for patch in _patches(patcher, False)]
+    merges = (x for own in patcher.patches.values() for x in own if x[0] and not is_of_a_lora(x))
+    merged = [patch[0] * sum(_sample(patch[1])) + patch[2] for patch in merges]
     return pack(
         {"denoiser": samples, "merges": {"all": spread(torch.tensor([sum(merged)])).tolist()}}
     )
@@ -58,10 +42,19 @@ class Weights:
 
     def __init__(self, guider: Any, shape: torch.Size) -> None:
         self._own = self._now = patcher = guider.model_patcher
-        self._clones: dict[Any, Any] = {1.0: patcher}
+        self._loaded = loaded_in(guider)
+        self._clones: dict[Any, Any] = {frozenset(): patcher}
         # What the sampler keeps free for its steps, when only a part of the model fits.
         most, least = sampler_helpers.estimate_memory(patcher, shape, guider.conds)
         self._reserve = {"memory_required": most, "minimum_memory_required": least}
+
+    @property
+    def loras(self) -> tuple[Lora, ...]:
+        def described(name: str, changes: list[Any]) -> Lora:
+            sample = tuple(value for x in changes[:2] + changes[-2:] for value in _sample(x[1]))
+            return Lora(name, changes[0][0] if changes else 1.0, sample)
+
+        return tuple(described(name, each.changes) for name, each in self._loaded.items())
 
     @contextmanager
     def staying_loaded(self) -> Iterator[None]:
@@ -72,19 +65,23 @@ class Weights:
         finally:
             model_management.load_models_gpu(loaded, **self._reserve)
 
-    def at_share(self, share: float) -> None:
-        """Of the user's strengths."""
-        if not _patches(self._own, True):
-            return
-        if share not in self._clones:
-            clone = self._clones[share] = self._own.clone()
+    def at_shares(self, shares: Mapping[str, float]) -> None:
+        """Of the user's strengths, for the LoRAs that are named."""
+        for name, each in self._loaded.items():
+            for hook in each.hooks:
+                hook.adapter.multiplier = hook.multiplier * shares.get(name, 1)
+        patched = {name: share for name, share in shares.items() if self._loaded[name].patches}
+        if (key := frozenset(patched.items())) not in self._clones:
+            own = {
+                id(x): share for name, share in patched.items() for x in self._loaded[name].patches
+            }
+            clone = self._clones[key] = self._own.clone()
             clone.patches_uuid = uuid.uuid4()
-            for name, patches in self._own.patches.items():
-                clone.patches[name] = [
-                    (x[0] * share, *x[1:]) if isinstance(x[1], WeightAdapterBase) else x
-                    for x in patches
-                ]
-        if (wanted := self._clones[share]) is not self._now:
+            for weight, patches in self._own.patches.items():
+                # One that sets a weight ignores its strength, so at 0 it is left out.
+                kept = (x for x in patches if own.get(id(x), 1))
+                clone.patches[weight] = [(x[0] * own.get(id(x), 1), *x[1:]) for x in kept]
+        if (wanted := self._clones[key]) is not self._now:
             others = model_management.loaded_models(only_currently_used=True)
             others = [each for each in others if not each.is_clone(wanted)]
             model_management.load_models_gpu([wanted, *others], **self._reserve)

@@ -19,7 +19,7 @@ from .advice import count
 
 # What accelerate and DeepSpeed pickle to resume a run.
 _STATE = re.compile(
-    r"(optimizer|scheduler|sampler|scaler|random_states)(_\d+)?|.*_(model|optim)_states"
+    r"(optimizer|scheduler|sampler|scaler|random_states)(_\d+)?|.*(model|optim)_states"
 )
 
 
