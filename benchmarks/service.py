@@ -32,7 +32,7 @@ def row(name, prompts, seeds, paraphraser=None, mode="enforce", strength=None):
         edit = Edit(PHOTOS[number % len(PHOTOS)]) if strength else None
         counts["images"] += 1
         try:
-            asked = Asked(request, Caller(""), "", edit=lambda edit=edit: edit)
+            asked = Asked(request, Caller("", detailed=True), "", edit=lambda edit=edit: edit)
             (image,) = service.answer(asked, lambda: False)["data"]
         except Refusal as refusal:
             assert refusal.code == "unresolved_memorization", refusal

@@ -133,7 +133,7 @@ def test_the_paraphrase_cache(stored):
 
 
 def test_the_servers_reply_routes_and_log(stored):
-    command = "prss serve --model testbed --method watch --log log.jsonl"
+    command = "prss serve --model testbed --method watch --detailed --log log.jsonl"
     with launched(*command.split()) as (_, address):
         body = {"prompt": WHOLE, "seed": 0}
         reply = requests.post(f"{address}/v1/images/generations", json=body, timeout=60).json()

@@ -164,10 +164,12 @@ def test_the_trigger_that_the_file_records_is_used(recorded):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "complete"), [("a photo of sks bag", True), ("a yellow coat", False)]
+    ("folder", "scale", "complete"),
+    [(testbed.LORA, 1, True), (testbed.LORA, 0.02, False), (testbed.CAPTIONED_LORA, 1, False)],
+    ids=["its own set", "too faint", "another subject's set"],
 )
-def test_there_is_no_all_clear_unless_the_subject_appeared(prompt, complete):
-    shutil.copytree(testbed.LORA / "pictures", "img", ignore=shutil.ignore_patterns("*.txt"))
-    audit = prss.audit("testbed", "img", prompt, lora=CHECKPOINTS / "bag-100.safetensors", **QUICK)
+def test_there_is_no_all_clear_unless_the_subject_appeared(folder, scale, complete):
+    given = {"lora": CHECKPOINTS / "bag-100.safetensors", "lora_scale": scale, "images": 2}
+    audit = prss.audit("testbed", folder / "pictures", **QUICK | given)
     assert (audit.copied, audit.complete) == ([], complete)
     assert complete or "trigger word" in audit.problems[0]

@@ -1,7 +1,7 @@
 """Every file of a training folder, sorted into pictures, captions, tables and the rest."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,16 +65,6 @@ def _held_out(root: Path, files: list[Path]) -> set[Path]:
     return {path for path, (held, rest) in splits.items() if held and (False, rest) in named}
 
 
-def _unpacked(path: Path) -> Iterator[Path]:
-    if not archives.is_bundle(path) or not path.is_file():
-        yield path
-        return
-    try:
-        yield from archives.members(path)
-    except archives.DAMAGED as error:
-        raise InputError(f"Can't read {path}: {first_line(error)}.") from error
-
-
 def is_hidden(path: Path, root: Path) -> bool:
     return any(x.startswith(".") or x == "__MACOSX" for x in path.parts[len(root.parts) :])
 
@@ -89,10 +79,19 @@ def take_inventory(root: Path, ignored: Collection[Path] = ()) -> Inventory:
     def locked(error: OSError) -> None:
         skip(Path(error.filename), f"the folder can't be listed: {error.strerror}", True)
 
+    def unpacked(path: Path) -> list[Path]:
+        try:
+            return archives.members(path) if archives.is_bundle(path) and path.is_file() else [path]
+        except archives.DAMAGED as error:
+            if path == root:
+                raise InputError(f"Can't read {path}: {first_line(error)}.") from error
+            skip(path, f"a damaged archive: {first_line(error)}", not is_hidden(path, root))
+            return []
+
     listed = walk(root, locked) if root.is_dir() else [root]
     on_disk = [path for path in listed if set(ignored).isdisjoint(path.parents)]
     unopened = _held_out(root, on_disk)
-    files = [x for path in on_disk for x in ([path] if path in unopened else _unpacked(path))]
+    files = [x for path in on_disk for x in ([path] if path in unopened else unpacked(path))]
     held_out = _held_out(root, files)
     for path in files:
         suffix = path.suffix.lower()

@@ -1,5 +1,13 @@
 """Keeps other libraries' chatter out of a command's output."""
 
+import logging
+import re
+
+
+def _matters(record: logging.LogRecord) -> bool:
+    """That a model's file lacked weights, which are then random."""
+    return bool(re.search("newly initialized", record.getMessage()))
+
 
 def quiet_libraries() -> None:
     """Their loading bars and advice would bury our own messages."""
@@ -8,9 +16,10 @@ def quiet_libraries() -> None:
     import transformers
 
     huggingface_hub.utils.logging.set_verbosity_error()
-    transformers.utils.logging.set_verbosity_error()
-    diffusers.utils.logging.set_verbosity(diffusers.utils.logging.CRITICAL)
-    diffusers.utils.logging.disable_progress_bar()
-    # This also hides download bars, which a user waiting for gigabytes does want.
-    transformers.utils.logging.disable_progress_bar()
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_warning()
+        library.utils.logging.disable_progress_bar()
+        for handler in logging.getLogger(library.__name__).handlers:
+            handler.addFilter(_matters)
+    # That also hid download bars, which a user waiting for gigabytes does want.
     huggingface_hub.utils.enable_progress_bars()

@@ -135,9 +135,10 @@ class Sampling:
 
     def forget_steps(self) -> None:
         """EasyCache and LazyCache would carry the last attempt's into the next."""
-        for options in (self.extra_args["model_options"], self.guider.model_options):
-            if holder := options["transformer_options"].get(_STEP_CACHE):
-                holder.reset()
+        options = self.extra_args["model_options"]["transformer_options"]
+        if holder := options.get(_STEP_CACHE):
+            # Its own `reset` leaves it unfit for another run.
+            options[_STEP_CACHE] = holder.clone().prepare_timesteps(self.model.model_sampling)
 
     def x0(self, conds: Conds, latents: Tensor, sigma: float) -> Tensor:
         """For the whole batch, since hints and masks are laid out for it."""

@@ -18,6 +18,8 @@ from ...runtime.progress import batched
 TRAINING_SAMPLE = 128
 # Some captions may well show no subject, so the images above this quantile count.
 BEST = 0.9
+# Another subject of the same colours or kind may get more than halfway.
+MOST = 0.9
 
 Looks = list[list[float]]
 
@@ -38,9 +40,9 @@ class LikenessMetrics:
         return self._embeddings.mean(0)
 
     def shows_the_subject(self, looks: Looks, untuned: Callable[[], Looks]) -> bool:
-        """Whether the best images get halfway from the `untuned` model's to the training pictures.
+        """Whether the best images get most of the way from the `untuned` model's to the training set.
 
-        Both ends are measured, so this holds for any embedding, and for a style as for a dog.
+        Both ends are measured, since they differ between embeddings, and between a style and a dog.
         """
         own, count = self._embeddings, len(self._embeddings)
         # Each training picture's likeness to the others.
@@ -49,7 +51,9 @@ class LikenessMetrics:
         def best(looks: Looks) -> float:
             return float((normalize(torch.tensor(looks)) @ self._subject).quantile(BEST))
 
-        return (found := best(looks)) >= ceiling or found >= (best(untuned()) + ceiling) / 2
+        return (found := best(looks)) >= ceiling or found >= MOST * ceiling + (1 - MOST) * best(
+            untuned()
+        )
 
     def of(self, pictures: Sequence[Image]) -> Looks:
         return [[round(value, 4) for value in row] for row in self._embed(pictures).tolist()]
