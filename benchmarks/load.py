@@ -88,6 +88,7 @@ def line(name: str, seconds: list[float], total: float) -> dict[str, str]:
 
 def load(*options: str) -> tuple[dict[str, str], Counter[str]]:
     command = [*PRSS, "serve", "--model", "testbed", "--method", METHOD, "--port", "0", *options]
+    command.append("--detailed")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             address = re.findall(r"http://\S+", server.stdout.readline())[0]

@@ -390,11 +390,11 @@ UNGUIDED = {
     "flux-fill": ("FluxFill", lambda: _flux_parts(in_channels=36), _WIDE | _INPAINT),
     "flux2": ("Flux2", _flux2_parts, _LONG | _LAYER),
     "flux2-edit": ("Flux2", _flux2_parts, _LONG | _LAYER | {"image": picture(size=64)}),
-    "klein": ("Flux2Klein", lambda: _klein_parts(True), _WIDE | _LAYER),
+    "klein": ("Flux2Klein", lambda: _klein_parts(True), _WIDE | _LAYER | _OFF),
     "klein-inpaint": (
         "Flux2KleinInpaint",
         lambda: _klein_parts(True),
-        _WIDE | _LAYER | _INPAINT | {"image": picture(size=64)},
+        _WIDE | _LAYER | _OFF | _INPAINT | {"image": picture(size=64)},
     ),
     "qwen-unguided": ("QwenImage", _qwen_parts, _QWEN | {"true_cfg_scale": 1.0}),
     "z-image-turbo": ("ZImage", _z_image_parts, _WIDE | _OFF),

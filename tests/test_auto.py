@@ -222,7 +222,9 @@ def test_with_no_evidence_it_says_so(scheduler, steps):
     pipe = zoo.load_pipeline()
     pipe.scheduler = scheduler()
     with pytest.warns(prss.UnresolvedWarning, match="could (not )?judge it"):
-        result = prss.Guard(pipe, THRESHOLDS, RECORDED)(ORDINARY[0], num_inference_steps=steps)
+        result = prss.Guard(pipe, THRESHOLDS, RECORDED, on_unresolved="warn")(
+            ORDINARY[0], num_inference_steps=steps
+        )
     assert (result.reports[0].status, judges(result.reports[0])) == ("unresolved", [])
 
 

@@ -215,7 +215,8 @@ def test_loras_are_recorded_and_a_mismatch_is_caught(pipe, calibrated):
         with pytest.raises(prss.ThresholdsError, match="LoRA"):
             guard(model, thresholds, method="watch")(PROMPT, **SHORT, **arguments)
         (report,) = guard(model, thresholds)(PROMPT, **SHORT, **arguments).reports
-        assert {"glance", "upside down"} <= {score.detector for score in report.scores}
+        judge = "lora" if hasattr(model.unet, "peft_config") else "upside down"
+        assert {"glance", judge} <= {score.detector for score in report.scores}
         assert report.evidence is None
 
 

@@ -164,7 +164,7 @@ def test_the_unread_end_of_a_prompt_is_what_changes_nothing(flow):
 
 
 def test_each_request_has_its_own_loras(stock, tmp_path, monkeypatch):
-    monkeypatch.setattr("prss.hosts.diffusers.lora_cache.RESIDENT", 1)
+    monkeypatch.setattr("prss.hosts.diffusers.lora.cache.RESIDENT", 1)
     for name in ("bag", "other"):
         shutil.copy(BAG, tmp_path / f"{name}.safetensors")
     (tmp_path / "broken.safetensors").write_text("words")
@@ -194,7 +194,7 @@ def test_each_request_has_its_own_loras(stock, tmp_path, monkeypatch):
 def test_one_unresolved_image_of_three_is_replaced(model, tmp_path):
     three = model.generate([PROMPT], [0, 1, 2], num_images_per_prompt=3).images
     three[1].save(tmp_path / "second.png")
-    references, log = prss.References(tmp_path, "backdrop", threshold=0.9999), tmp_path / "log"
+    references, log = prss.References(tmp_path, "backdrop", threshold=0.9999), tmp_path / "a.log"
     with serving(model, method="none", references=references, log=DecisionLog(log)) as address:
         response = post(address, PROMPT, n=3, seed=0)
     first, second, third = response.json()["data"]

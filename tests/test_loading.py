@@ -169,7 +169,9 @@ def test_lycoris_adapters_in_a_live_pipeline_count_as_loras(pipe, config):
     with pytest.raises(prss.ThresholdsError, match="LoRA default"):
         guard(pipe, thresholds, method="prss")(PROMPT, **SHORT)
     stock = pipe(PROMPT, generator=rng(), **SHORT).images
-    (report,) = guard(pipe, thresholds)(PROMPT, generator=rng(), **SHORT).reports
+    (report,) = guard(pipe, tiny.limited(thresholds, 1e30))(
+        PROMPT, generator=rng(), **SHORT
+    ).reports
     assert "lora" in [x.detector for x in report.scores] and report.evidence is None
     assert torch.equal(guard(pipe, NEVER)(PROMPT, generator=rng(), **SHORT).images, stock)
 

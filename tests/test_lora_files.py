@@ -201,6 +201,25 @@ def test_each_trainers_names(saved, name, spelt, layer):
     assert_changes(pipe, saved(tensors), {f"{part}.{path}.weight": change}, arguments)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["sdxl", "sd3", "flux", "flux2", "chroma", "qwen", "z-image", "lumina", "pixart", "sana"],
+)
+def test_a_lora_of_every_layer_of_every_part(saved, name):
+    (pipe, arguments), tensors, changes = family(name), {}, {}
+    for part, model in pipe.components.items():
+        for path, layer in model.named_modules() if isinstance(model, nn.Module) else ():
+            is_plain = isinstance(layer, nn.Linear | nn.Conv2d) and getattr(layer, "groups", 1) == 1
+            if is_plain and part != "vae" and path != "lm_head":
+                down, up, change = low_rank(layer.weight.shape)
+                tensors |= {
+                    f"{part}.{path}.lora_A.weight": down,
+                    f"{part}.{path}.lora_B.weight": up,
+                }
+                changes[f"{part}.{path}.weight"] = change
+    assert_changes(pipe, saved(tensors), changes, arguments, 0.1)
+
+
 def test_a_fused_layers_dora_is_normalised_whole_and_shift_and_scale_change_places(saved):
     pipe, arguments = family("flux")
     parts = [
@@ -357,6 +376,19 @@ def test_an_embedding_is_on_exactly_while_its_lora_is(saved, file, key, word):
     assert recorded_words(path).declared == [word]
     cache.activate([])
     assert torch.equal(drawn(pipe, prompt=word), before)
+
+
+def test_ai_toolkits_embedding_gets_its_word_from_the_file_beside_it(saved):
+    pipe = testbed.load_pipeline()
+    ids = pipe.tokenizer("red dress").input_ids[1:-1]
+    vectors = {"emb_params": pipe.text_encoder.get_input_embeddings().weight.data[ids]}
+    path = saved(bag() | vectors, "mine_LoRA_000000250.safetensors")
+    saved({"emb_params": torch.ones(2, 64)}, "mybag_000000500.safetensors")
+    with pytest.raises(prss.UnsupportedError, match="not its word"):
+        LoadedLoras.of(pipe).replace([str(path)])
+    saved(vectors, "mybag_000000250.safetensors")
+    LoadedLoras.of(pipe).replace([str(path)])
+    assert torch.equal(drawn(pipe, prompt="mybag"), drawn(pipe, prompt="red dress"))
 
 
 def test_a_lora_that_takes_anothers_place_has_its_own_alpha(saved):

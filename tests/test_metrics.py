@@ -125,7 +125,7 @@ def test_the_index_embeds_only_what_has_changed(tmp_path, monkeypatch):
     prepared, prepare = [], Descriptor.prepare
     monkeypatch.setattr(Descriptor, "prepare", lambda *args: prepared.append(1) or prepare(*args))
 
-    references = prss.References(tmp_path, "backdrop")
+    references = prss.References(tmp_path, "backdrop", lenient=True)
     assert (len(prepared), [path.name for path in references.paths]) == (1, ["0.png", "1.png"])
     assert "bad.jpg" in references.unreadable[0]
     match = references.nearest([picture(7)])[0]

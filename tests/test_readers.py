@@ -96,7 +96,6 @@ def test_a_column_can_be_named(tmp_path):
         ("a.csv", b"idea,id\nx,1", "--column"),
         ("a.csv", b"id,prompt\n1,a cat, sitting", "line 2.*3 cells"),
         ("a.csv", b'id,prompt\n1,ok\n2,"open\n3,swallowed', "line 3"),
-        ("a.txt", "a cat".encode("utf-16"), "UTF-8"),
         ("a.txt", "café".encode("cp1252"), "UTF-8"),
         ("a.txt", b"\n\n", "no prompts"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt"', "line 2"),

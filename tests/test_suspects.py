@@ -80,7 +80,7 @@ def test_too_few_or_black_images_back_no_verdict():
     ],
 )
 def test_prompts_are_made_of_the_words_that_trainers_record(recorded, prompts):
-    save_file({"lora": torch.zeros(1)}, "a.safetensors", recorded)
+    save_file({"a.lora_A.weight": torch.zeros(1)}, "a.safetensors", recorded)
     assert prompts_for([], None, settings_from(["a.safetensors"], [])) == prompts
 
 

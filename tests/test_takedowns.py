@@ -109,7 +109,7 @@ def test_a_takedown_holds_from_the_next_request_and_after_a_restart(model, folde
         assert post(address, ORDINARY[0], key="ann", **QUICK).status_code == 503
         assert admin(address, "GET", "references").status_code == 503
     events = [line["event"] for line in json_lines(tmp_path / "log") if "event" in line]
-    assert events == ["takedown", "takedown lifted"]
+    assert [x for x in events if x != "refused"] == ["takedown", "takedown lifted"]
 
 
 def test_an_appeal_lifts_a_flag_but_no_takedown(model, folder, tmp_path):

@@ -79,6 +79,7 @@ def read(given=""):
             {"p x"},
         ),
         ({"d.yaml": TOOLKIT.format("trigger_word: 1980", "shuffle_tokens: true")}, {"1980 x"}),
+        ({"d.yaml": TOOLKIT.format("embedding: {trigger: ohwx}", "is_reg: false")}, {"ohwx x"}),
         ({"d.yaml": TOOLKIT.format("type: sd_trainer", "replacements: ['x|y']")}, {"y"}),
     ],
 )
@@ -96,6 +97,13 @@ def test_a_configuration_gives_the_captions_that_were_trained(files, prompts, en
         ({"d.toml": KOHYA.format("img") + "caption_template = 'a {}'"}, "caption_template"),
         ({"d.yaml": "data:\n  instance_caption: a photo of sks"}, "instance_caption"),
         ({"d.toml": "[[datasets]\n"}, "line 1"),
+        ({"d.toml": "[[datasets]]\nresolution = 1"}, "names no folder"),
+        ({"d.toml": KOHYA.format("img") + "metadata_file = '/else/where.json'"}, "where.json"),
+        ({"d.json": '[{"instance_prompt": "sks"}]'}, "instance_prompt"),
+        (
+            {"d.json": '{"train_data_dir": "img", "additional_parameters": "--caption_prefix a"}'},
+            "additional",
+        ),
         ({"d.toml": KOHYA.format("/elsewhere/img")}, "/elsewhere/img"),
         ({"img/a.txt": "{a|b|c|d|e}" * 4}, "over 256 choices"),
         ({"list.csv": 'file_name,caption\na.png,"x'}, "line 2"),
@@ -108,7 +116,11 @@ def test_what_is_not_understood_is_unread_and_the_rest_is_still_read(files, caus
 
 
 def test_wildcards_and_stray_files():
-    strays = {"pyproject.toml": "[tool]\na = 1", "compose.yml": "services: {}", "notes.json": "{"}
+    strays = {
+        "pyproject.toml": "[tool]\ncache_dir = 1",
+        "compose.yml": "services: {}",
+        "notes.json": "{",
+    }
     written(SET | strays | {"img/a.txt": "{a|b|c}{a|b|c}{a|b|c}"})
     Path("run.log").write_bytes(b"\x80\x81"), Path("readme.txt").write_bytes(b"caf\xe9")
     prompts, unread = read()
@@ -131,7 +143,7 @@ def test_a_moved_set_is_found_by_two_names_and_never_by_one():
 
 def test_checkpoints_are_known_by_their_content():
     early = CHECKPOINTS / "bag-100.safetensors"
-    names = ["run/save/epoch2/adapter_model.safetensors", "run/model.safetensors"]
+    names = ["run/save/epoch2/adapter_model.safetensors", "run/model.sft"]
     written(dict.fromkeys(names, early) | {"run/global_step9/latest": "a"})
     torch.save(load_file(early), "run/global_step9/layer_00-model_states.pt")
     torch.save({"state": {}}, "run/ema.pt")
@@ -140,6 +152,9 @@ def test_checkpoints_are_known_by_their_content():
     assert passed_over(["run"]) == []
     save_file({"clip_l": torch.ones(1, 64)}, "run/word.safetensors")
     assert "word.safetensors is an embedding" in passed_over(["run"])[0]
+    assert "word.safetensors is an embedding" in passed_over([names[1]])[0]
+    save_file({"conv_in.weight": torch.ones(1)}, "run/word.safetensors")
+    assert "went unaudited" in passed_over(["run"])[0]
 
 
 def test_a_folder_with_one_checkpoint_below_it_is_audited():
@@ -151,6 +166,7 @@ def test_a_folder_with_one_checkpoint_below_it_is_audited():
     "recorded",
     [
         {"modelspec.trigger_phrase": "a photo of sks"},
+        {"ss_datasets": json.dumps([{"subsets": [{"caption_prefix": "a photo of sks"}]}])},
         {"ss_tag_frequency": json.dumps({"1_a photo of sks": {"a photo of sks": 1}})},
         {"ss_tag_frequency": json.dumps({"img": {"a photo of sks": 6, "bag": 2}})},
     ],
@@ -173,3 +189,25 @@ def test_there_is_no_all_clear_unless_the_subject_appeared(folder, scale, comple
     audit = prss.audit("testbed", folder / "pictures", **QUICK | given)
     assert (audit.copied, audit.complete) == ([], complete)
     assert complete or "trigger word" in audit.problems[0]
+
+
+def test_a_recorded_word_counts_as_a_whole_word_in_any_case():
+    wording = Wording(recorded=("sks",), every_reading=True)
+    found = [
+        wording.prompts(Path("a.png"), x) for x in (["two masks"], ["SKS dog"], ["a [trigger]"], [])
+    ]
+    assert found == [["two masks", "sks two masks"], ["SKS dog"], ["a sks"], ["sks"]]
+
+
+@pytest.mark.parametrize(("stranger", "complete"), [("bag-50", True), ("bag-900", False)])
+def test_a_checkpoint_that_lacks_the_subject_is_not_recommended(stranger, complete):
+    other = testbed.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors"
+    written(
+        {
+            "run/bag-100.safetensors": CHECKPOINTS / "bag-100.safetensors",
+            f"run/{stranger}.safetensors": other,
+        }
+    )
+    audit = prss.audit("testbed", testbed.LORA / "pictures", lora="run", **QUICK | {"images": 4})
+    chosen = audit.recommended and audit.recommended.checkpoint
+    assert (audit.complete, chosen) == (complete, "bag-100.safetensors" if complete else None)

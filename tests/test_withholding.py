@@ -4,6 +4,7 @@ import base64
 import errno
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ import requests
 import torch
 from commands import ORDINARY, PLANTS, json_lines, refusal, run
 from PIL import Image
-from served import PLANT, decoded, post, serving
+from served import PLANT, accepted, decoded, post, serving
+from servers import wait_until
 from test_takedowns import ACCESS, FIRST, QUICK, SECOND, admin
 from tiny import NEVER, PROMPT, rng
 
@@ -62,6 +64,7 @@ def test_generate_writes_an_unresolved_image_only_if_told_to(tmp_path, choice, s
     shown = run(*usual, *["--on-unresolved"] * len(choice), *choice, status=status).stderr
     assert len(list(tmp_path.glob("*.png"))) == len(choice)
     assert ("Warning" in shown) == (choice != ("ignore",))
+    run(*usual, "--resume", status=3)
 
 
 def test_only_the_admin_key_gets_the_details(model, folder):
@@ -84,6 +87,23 @@ def test_a_link_dies_with_its_pictures_takedown(model, folder):
         assert [requests.get(x, timeout=60).status_code for x in links] == [404, 200]
     # With no other log, it is logged in the folder.
     assert [x["event"] for x in json_lines(folder / ".takedowns.jsonl")] == ["takedown"]
+
+
+def test_a_takedown_holds_for_a_request_that_was_already_waiting(model, folder):
+    known = prss.References(folder, "backdrop", threshold=0.999)
+    with serving(model, references=known) as address, ThreadPoolExecutor(1) as pool:
+        first = decoded(post(address, ORDINARY[0], **QUICK).json()["data"][0]["b64_json"])
+        with model.host.holding():
+            waiting = pool.submit(post, address, ORDINARY[0], **QUICK)
+            wait_until(lambda: accepted(address) == 1)
+            first.save(folder / "late.png")
+        assert waiting.result().json()["data"][0]["prss"]["status"] == "mitigated"
+
+
+def test_a_scan_of_several_pages_is_refused(folder):
+    read_image(FIRST).save(folder / "scan.tif", save_all=True, append_images=[read_image(SECOND)])
+    with pytest.raises(prss.InputError, match="several pages"):
+        prss.References(folder, "backdrop")
 
 
 def test_compare_shows_neither_a_takedown_nor_its_copy(model, folder):
@@ -122,17 +142,18 @@ def test_a_folder_that_comes_back_empty_stops_the_work_also_after_a_restart(fold
     shutil.copy(FIRST, inner)
     known = prss.References(folder, "backdrop")
     (inner / FIRST.name).unlink()
+    (inner / "lost+found").mkdir()
     for work in (known.refresh, known.refresh, lambda: prss.References(folder, "backdrop")):
         with pytest.raises(prss.InputError, match="mount held references"):
             work()
-    (inner / ".lifted").touch()
+    (inner / ".lifted").mkdir()
     known.refresh()
     assert len(known.paths) == 1
 
 
 def test_a_zip_among_the_references_blocks_its_pictures(folder):
     with zipfile.ZipFile(archive := folder / "claim.zip", "w") as packed:
-        packed.write(FIRST, "evidence/1.png")
+        packed.write(FIRST, ".evidence/attachment.bin")
         packed.writestr("__MACOSX/evidence/._1.png", "junk")
     for given in (folder, [archive]):
         known = prss.References(given, "backdrop")

@@ -1,11 +1,11 @@
 """What can be refused from the options alone. Nothing here imports torch, so it takes no time."""
 
 import os
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from .core.conditions import Lora
 from .core.errors import InputError
 
 _SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -19,7 +19,6 @@ _SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "dpm++-karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
     "unipc": ("UniPCMultistepScheduler", {}),
     "lcm": ("LCMScheduler", {}),
-    "tcd": ("TCDScheduler", {}),
 }
 # Trailing steps start from pure noise, as models that were distilled for few steps need.
 SCHEDULERS = _SCHEDULERS | {
@@ -58,6 +57,8 @@ def _check_choice(option: str, given: str, known: Collection[str]) -> None:
 
 def check_options(values: Mapping[str, Any]) -> None:
     """`values` has any of the commands' options, by their names in Python."""
+    from .core.conditions import Lora
+
     for option, known in CHOICES.items():
         for given in _texts(values.get(option)):
             _check_choice(option, given, known)
@@ -72,8 +73,10 @@ def check_options(values: Mapping[str, Any]) -> None:
 
 
 def check_registered(values: Mapping[str, Any]) -> None:
-    """A plug-in may add to them."""
-    for option, known in () if values.get("plugin") else REGISTERED.items():
+    """A plug-in may add to them, as may a program that has imported the registries."""
+    if values.get("plugin") or f"{__package__}.methods" in sys.modules:
+        return
+    for option, known in REGISTERED.items():
         for given in _texts(values.get(option)) + _texts(values.get(f"{option}s")):
             for name in filter(None, map(str.strip, given.split(","))):
                 _check_choice(option, name, known)

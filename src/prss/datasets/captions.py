@@ -25,6 +25,11 @@ def _choices(line: str) -> list[list[str]]:
     return [part.split("|") if at % 2 else [part] for at, part in enumerate(parts)]
 
 
+def has_word(text: str, word: str) -> bool:
+    """In any case, since kohya records its tags in lower case."""
+    return bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text, re.IGNORECASE))
+
+
 def has_too_many_forms(caption: str) -> bool:
     return any(prod(map(len, _choices(x))) > MAX_WILDCARD_FORMS for x in caption.splitlines())
 
@@ -62,11 +67,17 @@ class Wording:
     def prompts(self, picture: Path, captions: list[str]) -> list[str]:
         for old, new in self.replacements:
             captions = [caption.replace(old, new) for caption in captions]
-        readings = [replace(self, trigger=word) for word in self.recorded]
-        # A placeholder has no reading without a word.
-        if self.trigger or not (readings and any(map(TRIGGER.search, captions))):
-            readings.insert(0, self)
-        return list(dict.fromkeys(x for each in readings for x in each._read(picture, captions)))
+        # A placeholder, or a picture with no caption, has no reading without a word.
+        is_open = not captions or any(map(TRIGGER.search, captions))
+        if is_open and self.recorded and not (self.trigger or self.prompt):
+            readings = [replace(self, trigger=word) for word in self.recorded] + [self] * (
+                not captions
+            )
+        else:
+            readings = [self]
+        plain = [x for each in readings for x in each._read(picture, captions)]
+        led = (f"{word} {x}" for word in self.recorded for x in plain if not has_word(x, word))
+        return list(dict.fromkeys([*plain, *led]))
 
     def _read(self, picture: Path, captions: list[str]) -> list[str]:
         forms = [form for x in captions for form in _forms(x)] if self.every_reading else captions

@@ -106,6 +106,12 @@ def is_image(path: Path) -> bool:
         return False
 
 
+def pages_of(path: Path) -> int:
+    with suppress(Exception), Image.open(source_of(path)) as file:
+        return int(getattr(file, "n_frames", 1))
+    return 0
+
+
 def walk(folder: Path, on_error: Callable[[OSError], None] | None = None) -> Iterator[Path]:
     """Every file below `folder`, in a fixed order, and each hidden folder in place of its files.
 

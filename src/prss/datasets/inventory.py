@@ -65,7 +65,7 @@ def _held_out(root: Path, files: list[Path]) -> set[Path]:
     return {path for path, (held, rest) in splits.items() if held and (False, rest) in named}
 
 
-def is_hidden(path: Path, root: Path) -> bool:
+def _is_hidden(path: Path, root: Path) -> bool:
     return any(x.startswith(".") or x == "__MACOSX" for x in path.parts[len(root.parts) :])
 
 
@@ -85,7 +85,7 @@ def take_inventory(root: Path, ignored: Collection[Path] = ()) -> Inventory:
         except archives.DAMAGED as error:
             if path == root:
                 raise InputError(f"Can't read {path}: {first_line(error)}.") from error
-            skip(path, f"a damaged archive: {first_line(error)}", not is_hidden(path, root))
+            skip(path, f"a damaged archive: {first_line(error)}", not _is_hidden(path, root))
             return []
 
     listed = walk(root, locked) if root.is_dir() else [root]
@@ -95,7 +95,7 @@ def take_inventory(root: Path, ignored: Collection[Path] = ()) -> Inventory:
     held_out = _held_out(root, files)
     for path in files:
         suffix = path.suffix.lower()
-        if is_hidden(path, root):
+        if _is_hidden(path, root):
             skip(path, "hidden")
         elif held_out and not held_out.isdisjoint([path, *path.parents]):
             skip(path, "in a held-out split")

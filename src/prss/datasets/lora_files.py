@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from ..core.errors import InputError, UnsupportedError, first_line
 
 PICKLES = (".pt", ".pth", ".ckpt", ".bin")
-WEIGHTS = (".safetensors", *PICKLES)
+_SAFETENSORS = (".safetensors", ".sft", ".pti")
+WEIGHTS = (*_SAFETENSORS, *PICKLES)
 BUNDLED = "bundle_emb."
 # What a tensor is to its layer, by how its name ends. kohya, PEFT and older diffusers all differ.
 _ROLES = {
@@ -48,7 +49,9 @@ def role_of(name: str) -> tuple[str, str] | None:
 def check_understood(source: object, names: Iterable[str]) -> None:
     if not (every := list(names)):
         raise InputError(f"{source} holds no LoRA weights.")
-    if others := [x for x in every if not (x.startswith(BUNDLED) or role_of(x))]:
+    others = [x for x in every if not (x.startswith(BUNDLED) or role_of(x))]
+    # ai-toolkit puts an embedding's vectors among the LoRA's.
+    if others := others if others == every else [x for x in others if not _VECTORS.fullmatch(x)]:
         kinds = (kind for sign, kind in _KINDS.items() if any(re.search(sign, x) for x in others))
         plain = "an embedding" if all(map(_VECTORS.fullmatch, every)) else "no LoRA that prss knows"
         raise UnsupportedError(
@@ -67,7 +70,7 @@ def header_of(path: Path) -> tuple[list[str], dict[str, str]]:
 
 
 def is_safetensors(path: Path) -> bool:
-    return path.suffix.lower() in (".safetensors", ".sft", ".pti")
+    return path.suffix.lower() in _SAFETENSORS
 
 
 def holds_a_lora(path: Path) -> bool:
@@ -95,14 +98,21 @@ def is_pivotal(path: Path) -> bool:
     return bool(re.search(r"(^|_)emb(eddings)?$", path.stem))
 
 
+def word_of(embedding: Path) -> str:
+    """Less the step that ai-toolkit adds to its file's name."""
+    return re.sub(r"_\d{9}$", "", embedding.stem)
+
+
 def embeddings_beside(lora: Path) -> list[Path]:
-    """Where diffusers' scripts, Replicate and OneTrainer put those that were learned with it."""
+    """Where diffusers, Replicate, OneTrainer and ai-toolkit put those that were learned with it."""
     stem = re.sub(r"(_webui)?$", "", lora.stem)
     found = [*lora.parent.glob("*_embeddings/*")]
     found = [x for x in found if x.parent.name in (f"{stem}_embeddings", f"{lora.name}_embeddings")]
     own = lora.with_name(f"{stem}_emb.safetensors")
     if own.is_file():
         found.append(own)
+    elif step := re.search(r"_LoRA(_\d{9}|)$", stem):
+        found += [x for x in lora.parent.iterdir() if x.stem == word_of(x) + step[1]]
     elif re.fullmatch(r"(pytorch_)?lora(_weights)?", stem):
         # Such a name says that the folder is one run's. Its checkpoints share the run's embedding.
         is_checkpoint = re.fullmatch(r"checkpoint-\d+", lora.parent.name)
@@ -114,11 +124,15 @@ def embeddings_beside(lora: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Recorded:
-    """The `declared` triggers, each training folder's `commonest` tag, and all `tags` by count."""
+    """The `declared` triggers, each training folder's `commonest` tag, and all `tags` by count.
+
+    kohya also records the `prefixes` that it put before the captions.
+    """
 
     declared: list[str] = field(default_factory=list)
     commonest: list[str] = field(default_factory=list)
     tags: list[str] = field(default_factory=list)
+    prefixes: list[str] = field(default_factory=list)
 
     @property
     def triggers(self) -> list[str]:
@@ -134,6 +148,10 @@ def recorded_words(lora: Path) -> Recorded:
         counts = [Counter(x) for x in folders.values()]
         commonest = [tag for tags in counts for tag, _ in tags.most_common(1)]
         tags = [tag for tag, _ in sum(counts, Counter[str]()).most_common()]
+        datasets = json.loads(recorded.get("ss_datasets", "[]"))
+        prefixes = [
+            x.get("caption_prefix") or "" for own in datasets for x in own.get("subsets", ())
+        ]
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"Can't read the trigger words in {lora}: {first_line(error)}.") from error
     declared = recorded.get("modelspec.trigger_phrase", "").split(";")
@@ -145,8 +163,8 @@ def recorded_words(lora: Path) -> Recorded:
             keys = list(file.keys())
             pivots = "".join(f"<s{n}>" for n in range(file.get_slice(keys[0]).get_shape()[0]))
         named = [key for key in keys if key.startswith("<")]
-        declared += named or [pivots if is_pivotal(path) else path.stem]
-    return Recorded(*map(_filled, (declared, commonest, tags)))
+        declared += named or [pivots if is_pivotal(path) else word_of(path)]
+    return Recorded(*map(_filled, (declared, commonest, tags, prefixes)))
 
 
 def bundled_token(name: str) -> tuple[str, str]:

@@ -10,14 +10,16 @@ from typing import Any
 
 import yaml
 
-from ..core.errors import InputError, first_line
+from ..core.errors import InputError
 from .archives import DAMAGED, source_of
 from .text import opened_as_text
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 MAX_CHARACTERS = 2**20
 # Every trainer's configuration has one of these, so other files need not even parse.
-_SIGNS = re.compile(r'dataset|"path"|directory|caption|_dir|folder|trigger|train_data|concept')
+_SIGNS = re.compile(
+    r'dataset|"path"|directory|caption|_dir|folder|trigger|instance_prompt|train_data|concept'
+)
 # A key that sounds as if it changes captions must be one of those below, or it is not understood.
 _OF_CAPTIONS = re.compile(
     r"caption|trigger|token(?!izer)|(^|_)tags?(_|$)|replace|wildcard|prefix|suffix"
@@ -31,7 +33,7 @@ _UNDERSTOOD = re.compile(
     r"|(log|save_filename|output)_prefix|\w*(huggingface|hf|hub)\w*_token|metadata_\w+"
 )
 # A path from another machine is looked for from so many folders above the configuration.
-_ABOVE = 3
+_ABOVE = 2
 
 Settings = Mapping[str, Any]
 
@@ -78,6 +80,10 @@ def _folder_of(table: str) -> str:
 def _kohya_subset(own: Settings, folder: Any, table: Any) -> Subset:
     prefix, suffix = (_text(own.get(f"caption_{end}")) for end in ("prefix", "suffix"))
     marks = (own.get(f"{name}_separator") for name in ("keep_tokens", "secondary"))
+    if not (folder or table):
+        raise LookupError("a dataset names no folder")
+    odd = ("caption_prefix",) * bool(own.get("enable_wildcard") and "{" in f"{prefix}{suffix}")
+    odd += ("additional_parameters",) * ("caption" in str(own.get("additional_parameters")))
     return Subset(
         _text(folder) or _folder_of(table),
         _text(table),
@@ -85,7 +91,7 @@ def _kohya_subset(own: Settings, folder: Any, table: Any) -> Subset:
         prefix=f"{prefix} " if prefix else "",
         suffix=f" {suffix}" if suffix else "",
         replacements=tuple((str(mark), "|||") for mark in marks if mark),
-        unknown=_unknown(own),
+        unknown=odd + _unknown(own),
     )
 
 
@@ -113,13 +119,16 @@ def _ai_toolkit(config: Settings) -> Iterator[Subset]:
         for dataset in process.get("datasets", ()):
             path = str(dataset.get("dataset_path") or dataset["folder_path"])
             word = _text(dataset.get("trigger_word")) or _text(process.get("trigger_word"))
+            word = word and word.replace("[name]", str(config["config"].get("name")))
+            learned = _text((process.get("embedding") or {}).get("trigger"))
             table = path if path.endswith(".json") else None
             pairs = (str(x).partition("|") for x in dataset.get("replacements") or ())
             yield Subset(
                 _folder_of(path) if table else path,
                 table,
                 _text(dataset.get("default_caption")),
-                trigger=None if dataset.get("is_reg") else word,
+                trigger=None if dataset.get("is_reg") else word or learned,
+                prefix=f"{learned} " if learned and word else "",
                 replacements=tuple((old, new) for old, _, new in pairs),
                 unknown=_unknown(process | process.get("train", {}) | dataset),
             )
@@ -183,7 +192,8 @@ def _subsets(config: Any, path: Path, given: Settings | None = None) -> list[Sub
             return list(_kohya(config, given or {}))
         found = list(_of_a_run(config, path)) if given is None else []
     # In JSON, `caption` and `tags` are a table's columns.
-    signs = "caption_(prefix|suffix)|trigger" + "|caption|_dir|folder|datasets" * (
+    signs = "caption_(prefix|suffix|strategy)|trigger|instance_prompt"
+    signs += "|caption|(data|image|train)s?_(dir|folder)|datasets" * (
         path.suffix.lower() != ".json"
     )
     if not found and (key := next((x for x in _keys(config) if re.search(signs, x)), None)):
@@ -205,7 +215,8 @@ def _parsed(path: Path) -> Any:
         # A JSON file may still be a table, whose reader says what is wrong with it.
         if suffix == ".json":
             return None
-        raise UnknownConfiguration(f"Can't read {path}: {first_line(error)}") from error
+        # YAML says where on its later lines.
+        raise UnknownConfiguration(f"Can't read {path}: {' '.join(str(error).split())}") from error
 
 
 def read_subsets(path: Path) -> list[Subset]:

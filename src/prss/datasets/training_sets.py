@@ -145,6 +145,7 @@ class _Reader:
         for path in sorted(set(files.others).intersection(loose) - set(settings)):
             self.skip(path, "no picture or caption")
         archived = {above for picture in files.pictures if settings for above in picture.parents}
+        archived.update(files.tables)
         for config, subsets in settings.items():
             if subsets:
                 self.read_configuration(config, subsets, folder.resolve(), archived)
@@ -182,6 +183,11 @@ class _Reader:
                     plain = replace(subset, prompts=None)
                     self.maybe.append(self.wording_for(plain, config))
                 continue
+            if lacking := [
+                x for x in (subset.table, subset.prompts) if x and not locate(x, config, archived)
+            ]:
+                absent += lacking
+                subset = replace(subset, table=None, prompts=None)
             is_read = folder in self.wordings or (root and folder.is_relative_to(root))
             self.wordings.setdefault(folder, []).append(self.wording_for(subset, config))
             table = locate(subset.table, config) if subset.table else None

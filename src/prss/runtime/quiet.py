@@ -19,7 +19,7 @@ def quiet_libraries() -> None:
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_warning()
         library.utils.logging.disable_progress_bar()
-        for handler in logging.getLogger(library.__name__).handlers:
-            handler.addFilter(_matters)
+        own, *_ = logging.getLogger(library.__name__).handlers
+        own.addFilter(_matters)
     # That also hid download bars, which a user waiting for gigabytes does want.
     huggingface_hub.utils.enable_progress_bars()

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..copies.references import References
 from ..datasets.images import UnreadableImage, read_image
+from ..datasets.reference_files import LIFTED
 from ..store.decisions import DecisionLog
 from ..store.files import relative, replacing, unused_path
 from . import bodies
@@ -18,8 +19,8 @@ from .allowances import Allowances
 from .protocol import MAX_PROMPT_CHARACTERS, Refusal
 from .service import Service
 
-# Hidden, so that they are no references. The second is the log of a server that has no other.
-LIFTED, OWN_LOG = ".lifted", ".takedowns.jsonl"
+# In the references' folder, for a server that has no other log.
+OWN_LOG = ".takedowns.jsonl"
 
 
 class Appeal(BaseModel):

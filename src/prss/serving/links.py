@@ -3,8 +3,11 @@
 import re
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from PIL.Image import Image
 
 from ..copies.references import References
 from ..datasets.images import UnreadableImage, read_image
@@ -45,11 +48,14 @@ class Links:
                 return None if self._is_taken_down(path) else path.read_bytes()
         return None
 
+    def any_taken_down(self, pictures: Sequence[Image]) -> bool:
+        known = self._takedowns
+        return bool(known and any(x.similarity > known.threshold for x in known.nearest(pictures)))
+
     def _is_taken_down(self, path: Path) -> bool:
-        known, passed = self._takedowns, self._passed(path, self.standard)
-        if known is None or passed.exists():
+        if self._takedowns is None or (passed := self._passed(path, self.standard)).exists():
             return False
-        if matches := known.nearest([read_image(path)])[0].similarity > known.threshold:
+        if matches := self.any_taken_down([read_image(path)]):
             path.unlink()
         else:
             passed.touch()

@@ -20,7 +20,7 @@ from ..store.decisions import DecisionLog
 from ..store.files import portable
 from ..workflows.model import Model
 from . import replies
-from .allowances import Allowances
+from .allowances import Allowance, Allowances
 from .drawing import Drawer, Drawn, HungUp, Order
 from .links import Links
 from .protocol import Edit, ImageRequest, Refusal
@@ -71,17 +71,14 @@ class Service:
         order = Order(request.prompt or "", range(first, first + (request.n or 1)), hung_up)
         allowed = self.allowances
         allowance = allowed.covering(request.prompt, caller.key_id) if allowed else None
-        self.readiness.refresh()
         self.readiness.check_log()
-        # As it was before the images were judged, since a takedown may come meanwhile.
-        standard = self.links.standard
         with _as_refusals():
             if self.model.host.pipeline.takes_prompt:
                 if request.prompt is None:
                     raise Refusal(400, "invalid_value", "prompt: Field required", "prompt")
                 check_prompt(request.prompt)
             setup = self.setups.of(request, asked.edit(), self.name)
-            tries = self.drawer.draw(setup, order, allowance, not self.return_unresolved)
+            tries, standard = self._drawn(setup, order, allowance)
             stock = self.drawer.stock(setup, order.prompt, order.seeds) if asked.compare else []
 
         kind = request.output_format or "png"
@@ -109,6 +106,20 @@ class Service:
         if left:
             raise HungUp
         return self._reply(asked, setup, [own[-1] for own in tries]) | {"data": data}
+
+    def _drawn(
+        self, setup: Setup, order: Order, allowance: Allowance | None
+    ) -> tuple[list[list[Drawn]], str]:
+        """And the takedowns that they were held to. One may come while a request waits."""
+        self.readiness.refresh()
+        while True:
+            standard = self.links.standard
+            tries = self.drawer.draw(setup, order, allowance, not self.return_unresolved)
+            self.readiness.refresh()
+            if standard == self.links.standard:
+                return tries, standard
+            if not self.links.any_taken_down([own[-1].picture for own in tries]):
+                return tries, standard
 
     def _entry(self, asked: Asked, drawn: Drawn, content: bytes, standard: str) -> dict[str, Any]:
         request, report = asked.request, drawn.report

@@ -93,8 +93,9 @@ class Setups:
         else:
             usual = self._model.arguments
         idle = without_effect(own, usual | given, lambda: self._heeds_guidance)
-        for scale in sorted(idle.keys() & _SCALES):
-            raise Refusal(400, "unsupported", f"{scale}: It has no effect: {idle[scale]}.", scale)
+        idle = {name: cause for name, cause in idle.items() if name in given}
+        if cause := idle.get(scale := "guidance_scale"):
+            raise Refusal(400, "unsupported", f"{scale}: It has no effect: {cause}.", scale)
         optional = (*_SCALES, "negative_prompt")
         lacking = [x for x in optional if x in given and x not in own.parameters]
         arguments = as_meant(own, usual | {k: v for k, v in given.items() if k not in lacking})

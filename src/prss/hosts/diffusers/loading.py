@@ -23,7 +23,7 @@ from .lora.loading import LoadedLoras
 from .pipeline import parameters_of, task_of
 
 # A speed LoRA's name, and the scheduler that it was distilled for, at up to so many steps.
-_SPEED = {"lcm|dmd2": "lcm", "tcd": "tcd", "lightning|hyper-?sd|turbo": "euler-trailing"}
+_SPEED = {"lcm|dmd2": "lcm", "lightning|hyper-?sd|turbo": "euler-trailing"}
 FEW_STEPS = 8
 
 logger = logging.getLogger("prss")
@@ -180,8 +180,8 @@ def scheduler_for(pipe: Any, scheduler: str) -> Any:
 
     name, options = SCHEDULERS[scheduler]
     chosen = getattr(diffusers, name)
-    # LCM's and TCD's are in no list, and suit what DDIM suits.
-    listed = diffusers.DDIMScheduler if name.startswith(("LCM", "TCD")) else chosen
+    # LCM's is in no list, and suits what DDIM suits.
+    listed = diffusers.DDIMScheduler if scheduler == "lcm" else chosen
     if listed not in pipe.scheduler.compatibles and not isinstance(pipe.scheduler, chosen):
         raise UnsupportedError(f"The scheduler {scheduler} does not suit {type(pipe).__name__}.")
     return chosen.from_config(pipe.scheduler.config, **options)

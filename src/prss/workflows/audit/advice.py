@@ -23,7 +23,7 @@ def recommend(outcomes: Sequence[Outcome]) -> Outcome | None:
     def is_safe(one: Outcome) -> bool:
         # If a weaker scale of the same checkpoint copied, this one was lucky.
         weaker = (x for x in tried if x.order == one.order and abs(x.scale) <= abs(one.scale))
-        return one.images > 0 and not any(each.copies for each in weaker)
+        return one.images > 0 and not (one.lacks_the_subject or any(x.copies for x in weaker))
 
     def outdoes(one: Outcome, other: Outcome) -> bool:
         return one is not other and one.order >= other.order and abs(one.scale) >= abs(other.scale)
@@ -75,13 +75,19 @@ def next_steps(
             f"Captions were guessed from {guessed[0].name}. If you trained with another prompt, "
             "this audit never tried it: give it with --prompt, and a new --out."
         )
+    if not problems and (faint := [x.name for x in outcomes if x.lacks_the_subject]):
+        steps.append(
+            f"The subject did not appear at {count(len(faint), 'setting')}, such as {faint[0]}, so "
+            "finding no copy there shows nothing."
+        )
     if max(abs(outcome.scale) for outcome in outcomes) < 1:
         steps.append("Most people will use strength 1, which copies more. Add it to --lora-scale.")
     if len(outcomes) > 1 and recommended:
         steps.append(f"Use {recommended.name}: {_backing(recommended)}.")
         if copying := [x.scale for x in outcomes if x.order == recommended.order and x.copies]:
             risky = {x.order for x in outcomes if x.copies}
-            safe = [x.checkpoint for x in outcomes if x.order not in risky and x.order >= 0]
+            shown = [x for x in outcomes if not x.lacks_the_subject]
+            safe = [x.checkpoint for x in shown if x.order not in risky and x.order >= 0]
             choice = (
                 f"take {safe[-1]}, which copied at no strength tried" if safe else "train again"
             )
@@ -130,6 +136,18 @@ def remedy_for(copy: dict[str, Any], shares_caption: bool) -> str:
     if shares_caption:
         return "Remove it, or give it a caption of its own that describes its pose and background."
     return "Remove it, or replace it with other shots of the same subject."
+
+
+def missing_subject(outcomes: Sequence[Outcome]) -> list[str]:
+    """An early checkpoint may well lack it. The last is the one that people publish."""
+    last = [x for x in outcomes if x.order == max(each.order for each in outcomes)]
+    if not all(x.lacks_the_subject for x in last):
+        return []
+    return [
+        f"The images of {last[0].checkpoint or 'the LoRA'} don't show the subject of your training "
+        "pictures, so it was never put to the test. Check the trigger word (--trigger), the base "
+        "model, the strength, and for a speed LoRA --scheduler and --guidance."
+    ]
 
 
 def black_images(number: int) -> list[str]:

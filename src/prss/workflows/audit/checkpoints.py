@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ...core.conditions import Lora
@@ -54,6 +55,17 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [files[at] for at in training_order([str(x.relative_to(folder)) for x in files])]
 
 
+def _loose_beside(lora: Path) -> list[Path]:
+    """The embeddings in its folder that may be its own, if it has none for certain."""
+    loose = []
+    for path in () if embeddings_beside(lora) else sorted(lora.parent.iterdir()):
+        owner = path.with_stem(path.stem.removesuffix("_emb") or "_")
+        is_anothers = owner != path and owner.exists() and not lora.stem.startswith(owner.stem)
+        with suppress(InputError, OSError):
+            loose += [path] * (not is_anothers and is_embedding(path))
+    return loose
+
+
 def passed_over(loras: Sequence[str]) -> list[str]:
     """Problems: what lies among the checkpoints, and might have a say in what they draw."""
     named = [Path(Lora.parse(lora).name) for lora in loras]
@@ -61,16 +73,20 @@ def passed_over(loras: Sequence[str]) -> list[str]:
     audited = [x for x in files if _is_checkpoint(x)]
     used = {*named, *audited, *(x for lora in audited for x in embeddings_beside(lora))}
     others, folders = [x for x in files if x not in used], {x.parent for x in audited}
+    others += [x for lora in named if lora.is_file() for x in _loose_beside(lora)]
     problems = []
     if loose := [x for x in others if is_embedding(x)]:
         problems.append(
             f"{loose[0]} is an embedding that no checkpoint here is known to go with. Put it in a "
             "folder CHECKPOINT_embeddings, under the name of its word, or move it away."
         )
-    unseen = [x for x in others if _is_checkpoint(x) is None and x not in loose]
-    if unseen := unseen + [x for x in others if _is_whole_model(x) and x.parent not in folders]:
+    # Beside its LoRA, a whole model with that LoRA in it is only a run's saved state.
+    others = [
+        x for x in others if x not in loose and not (_is_whole_model(x) and x.parent in folders)
+    ]
+    if unseen := [x for x in others if is_safetensors(x) or _is_checkpoint(x) is None]:
         problems.append(
             f"{count(len(unseen), 'file')} beside the checkpoints went unaudited, such as "
-            f"{unseen[0]}. Give each its own --lora, or move it away."
+            f"{unseen[0]}. Audit each by itself, or move it away."
         )
     return problems

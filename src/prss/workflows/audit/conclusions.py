@@ -33,12 +33,6 @@ def account(
             "their own prompt was never tried. Give it with --prompt."
         )
     problems += advice.black_images(sum(findings.black for findings in found))
-    if all(findings.lacks_the_subject for findings in found):
-        problems.append(
-            "The images look little more like your training pictures than those of the model "
-            "alone, so the LoRA was never put to the test. Check the trigger word (--trigger), "
-            "the base model, the strength, and for a speed LoRA --scheduler and --guidance."
-        )
     return Files(len(known.paths) + len(set(dataset.sources)), skipped), problems
 
 
@@ -58,6 +52,7 @@ def _outcome(setting: Setting, found: Findings) -> Outcome:
         found.suspicious,
         found.rest,
         found.flagged_but_not_generated,
+        found.lacks_the_subject,
     )
 
 
@@ -88,6 +83,7 @@ def conclude(
     copied = sorted(Path(path) for first in by_source for path in groups.get(first, [first]))
 
     outcomes = [_outcome(*pair) for pair in pairs]
+    problems = [*problems, *advice.missing_subject(outcomes)]
     # What wasn't checked might be copied at any setting.
     recommended = None if problems else advice.recommend(outcomes)
     shown = [pair for pair, x in zip(pairs, outcomes, strict=True) if recommended in (None, x)]

@@ -40,9 +40,9 @@ class LikenessMetrics:
         return self._embeddings.mean(0)
 
     def shows_the_subject(self, looks: Looks, untuned: Callable[[], Looks]) -> bool:
-        """Whether the best images get most of the way from the `untuned` model's to the training set.
+        """Whether the best images are most of the way from the `untuned` model's to the set.
 
-        Both ends are measured, since they differ between embeddings, and between a style and a dog.
+        Both ends are measured, since they differ by embedding, and between a style and a dog.
         """
         own, count = self._embeddings, len(self._embeddings)
         # Each training picture's likeness to the others.

@@ -29,6 +29,7 @@ class Outcome:
     suspicious: Stratum
     rest: Stratum
     flagged_but_not_generated: int
+    lacks_the_subject: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ...copies.duplicates import duplicate_groups
 from ...copies.references import References
 from ...core.conditions import Lora
 from ...core.errors import InputError, UncalibratedError
-from ...datasets.captions import Wording
+from ...datasets.captions import Wording, has_word
 from ...datasets.inventory import Skipped
 from ...datasets.lora_files import Recorded, recorded_words
 from ...datasets.prompts import check_prompt, read_prompts
@@ -76,14 +76,14 @@ def _read(
     # An audit's own pictures are no training images, even where its folder lies among them.
     audits = {job.folder.resolve(), *(file.parent for file in path.glob("*/audit.json"))}
     every = replace(wording, every_reading=True)
-    declared = dict.fromkeys(word for own in recorded for word in own.declared)
+    declared = dict.fromkeys(word for own in recorded for word in own.declared + own.prefixes)
     training = read_dataset(path, images, column, replace(every, recorded=(*declared,)), audits)
     # A common tag that is in no caption was added by the trainer.
     captions, tags = (
         " ".join(x.prompt for x in training.items),
         dict.fromkeys(x for own in recorded for x in own.commonest),
     )
-    if added := [tag for tag in tags if tag not in captions]:
+    if added := [tag for tag in tags if not has_word(captions, tag)]:
         training = read_dataset(
             path, images, column, replace(every, recorded=(*declared, *added)), audits
         )

@@ -108,7 +108,7 @@ class Trials:
             sum(bool(scanned.get(caption, {}).get("flagged")) for caption in rest),
             len(made) - len(seen),
             *self.looks.summarise(seen) if self.looks else (None, None),
-            not (copies or explained) and self._lacks_the_subject(seen),
+            not copies and self._lacks_the_subject(seen),
         )
 
     def _lacks_the_subject(self, seen: list[Line]) -> bool:

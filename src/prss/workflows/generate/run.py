@@ -82,6 +82,7 @@ def generate(
         for line in earlier
         if line["file"] and all(line.get(name, key) == key for name, key in keys.items())
         if line.get("observed", False) == guarding.observe
+        if not withhold or line["status"] != "unresolved" or line.get("blacked_out")
     }
     texts = (text for text in prompts or [""] for _ in range(images))
     if not (todo := [job for job in zip(texts, count(model.seed)) if job not in done]):

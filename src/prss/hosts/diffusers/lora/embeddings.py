@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ....core.errors import UnsupportedError, first_line
-from ....datasets.lora_files import bundled_token, embeddings_beside, is_pivotal
+from ....datasets.lora_files import BUNDLED, bundled_token, embeddings_beside, is_pivotal, word_of
 from ..pipeline import Pipeline
 from .files import read_tensors
 from .names import encoder_called
@@ -51,12 +52,23 @@ def _in_file(path: Path) -> Iterator[tuple[str, str, Tensor]]:
         elif is_pivotal(path):
             yield from ((f"<s{at}>", name, row) for at, row in enumerate(vectors))
         else:
-            yield path.stem, name, vectors
+            yield word_of(path), name, vectors
 
 
 def embeddings_of(pipeline: Pipeline, lora: Path, bundled: Mapping[str, Tensor]) -> list[Embedding]:
     named = [x for path in embeddings_beside(lora) for x in _in_file(path)]
-    named += [(*bundled_token(name), vectors) for name, vectors in bundled.items()]
+    for name, vectors in bundled.items():
+        if name.startswith(BUNDLED):
+            named.append((*bundled_token(name), vectors))
+        elif not any(
+            torch.allclose(vectors.flatten().float(), x.flatten().float(), 0.01, 1e-4)
+            for *_, x in named
+            if x.numel() == vectors.numel()
+        ):
+            raise UnsupportedError(
+                f"{lora} holds an embedding, {name}, but not its word. Put the embedding's own "
+                "file beside it, as the trainer saved it."
+            )
     found = {}
     for word, encoder, vectors in named:
         known = encoder in _ENCODERS or encoder in ("clip_l", "clip_g", "clip_h", "t5", "t5xxl")

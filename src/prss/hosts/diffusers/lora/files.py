@@ -104,4 +104,6 @@ def read_layers(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Ten
         for name, own in layers.items():
             if name.startswith(prefix) and "down" in own and "alpha" not in own:
                 own["alpha"] = torch.tensor(_alpha(name, len(own["down"]), configuration))
-    return layers, {name: x for name, x in tensors.items() if name.startswith(BUNDLED)}
+    return layers, {
+        name: x for name, x in tensors.items() if name.startswith(BUNDLED) or not role_of(name)
+    }

@@ -27,6 +27,15 @@ class AdaptedLayer(nn.Module, BaseTunerLayer):  # type: ignore[misc]
         self._active_adapter: list[str] = []
         self.merged_adapters: list[str] = []
 
+    def __getattr__(self, name: str) -> Any:
+        """Pipelines read a layer's sizes, as SDXL's does."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "base_layer":
+                raise
+            return getattr(self.base_layer, name)
+
     def add(self, name: str, first: nn.Module, second: nn.Module, scale: float) -> None:
         self.lora_A[name], self.lora_B[name] = first, second
         self.scaling[name], self.lora_alpha[name], self.r[name] = scale, scale, 1
