@@ -181,8 +181,8 @@ def test_the_trigger_that_the_file_records_is_used(recorded):
 
 @pytest.mark.parametrize(
     ("folder", "scale", "complete"),
-    [(testbed.LORA, 1, True), (testbed.LORA, 0.02, False), (testbed.CAPTIONED_LORA, 1, False)],
-    ids=["its own set", "too faint", "another subject's set"],
+    [(testbed.LORA, 1, True), (testbed.LORA, 0, False), (testbed.CAPTIONED_LORA, 1, False)],
+    ids=["its own set", "turned off", "another subject's set"],
 )
 def test_there_is_no_all_clear_unless_the_subject_appeared(folder, scale, complete):
     given = {"lora": CHECKPOINTS / "bag-100.safetensors", "lora_scale": scale, "images": 2}

@@ -105,7 +105,9 @@ class References:
 
     def _read(self) -> None:
         """After an error the references stay as they were."""
-        descriptor, folder, self.causes = self.descriptor, self._index_folder, {}
+        descriptor, folder = self.descriptor, self._index_folder
+        # First, so that a folder that is missing leaves none of the last reading's.
+        self.causes = {}
         found, self.causes = reference_files(self.folder, self._listed)
         if self.folder:
             check_still_there(self.folder, found, self._record)

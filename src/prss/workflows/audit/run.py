@@ -15,17 +15,12 @@ from typing import Any
 from ...copies.descriptors import ALIGNED, Descriptor
 from ...copies.duplicates import duplicate_groups
 from ...copies.references import References
-from ...core.conditions import Lora
 from ...core.errors import InputError, UncalibratedError
-from ...datasets.captions import Wording, has_word
-from ...datasets.inventory import Skipped
-from ...datasets.lora_files import Recorded, recorded_words
+from ...datasets.captions import Wording
 from ...datasets.prompts import check_prompt, read_prompts
-from ...datasets.training_sets import Dataset, read_dataset
+from ...datasets.training_sets import Dataset
 from ...guard import Guard
-from ...hosts.diffusers.lora.files import file_of
 from ...options import ParaphraseOptions
-from ...store.files import digest
 from ...store.jobs import Job, is_first_process
 from ...store.thresholds import Thresholds
 from ..calibrate.run import calibrate as calibrate_on
@@ -38,6 +33,7 @@ from ..scan.scanner import Scanner
 from .checkpoints import passed_over
 from .conclusions import account, conclude
 from .likeness import LikenessMetrics
+from .reading import read_as_trained, recorded_in
 from .report import write_report
 from .result import AuditResult
 from .settings import Setting, settings_from, under_each
@@ -60,47 +56,8 @@ def _looks(model: Model, known: References, compared: bool) -> LikenessMetrics |
         return LikenessMetrics(ClipScore(model.bundle.name, model.place).embed, known.paths)
     weights = known.descriptor.weights if ours else None
     embed = Descriptor("dinov2", weights, 0, model.place).embed
-    return (
-        LikenessMetrics(embed, known.paths) if ours or compared or model.conditions.loras else None
-    )
-
-
-def _read(
-    job: Job,
-    path: Path,
-    images: Path | None,
-    column: str | None,
-    wording: Wording,
-    recorded: Sequence[Recorded],
-) -> Dataset:
-    # An audit's own pictures are no training images, even where its folder lies among them.
-    audits = {job.folder.resolve(), *(file.parent for file in path.glob("*/audit.json"))}
-    every = replace(wording, every_reading=True)
-    declared = dict.fromkeys(word for own in recorded for word in own.declared + own.prefixes)
-    training = read_dataset(path, images, column, replace(every, recorded=(*declared,)), audits)
-    # A common tag that is in no caption was added by the trainer.
-    captions, tags = (
-        " ".join(x.prompt for x in training.items),
-        dict.fromkeys(x for own in recorded for x in own.commonest),
-    )
-    if added := [tag for tag in tags if not has_word(captions, tag)]:
-        training = read_dataset(
-            path, images, column, replace(every, recorded=(*declared, *added)), audits
-        )
-    begun_with = job.settings().get("captions_digest") if job.has_begun("generating") else None
-    if begun_with not in (None, digest([item.prompt for item in training.items])):
-        for fewer in (read_dataset(path, images, column, x, audits) for x in (every, wording)):
-            if begun_with == digest([item.prompt for item in fewer.items]):
-                reason = "this audit began with fewer readings of its captions than are tried now"
-                return replace(fewer, skipped=[*fewer.skipped, Skipped(path, reason, True)])
-    return training
-
-
-def _recorded(settings: Sequence[Setting], loras: Sequence[str]) -> list[Recorded]:
-    """Of the LoRAs that are audited. One that is loaded throughout has another training set."""
-    every = dict.fromkeys(Lora.parse(x).name for setting in settings for x in setting.loras)
-    fixed = {name for x in loras if (name := Lora.parse(x).name) != x}
-    return [recorded_words(file_of(name)) for name in [x for x in every if x not in fixed] or every]
+    is_needed = ours or compared or model.lora or model.conditions.loras
+    return LikenessMetrics(embed, known.paths) if is_needed else None
 
 
 def _duplicates(job: Job, known: References) -> list[list[str]]:
@@ -269,13 +226,13 @@ def audit(
         # The hub's cache links a table to a file that has no suffix.
         path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
         wording = Wording(next(iter(prompts), None), trigger) if model.takes_prompt else Wording("")
-        training = _read(
+        training = read_as_trained(
             job,
             path,
             Path(references).resolve() if references else None,
             column,
             wording,
-            _recorded(settings, loras),
+            recorded_in(settings, loras),
         )
         if descriptor_options == type(descriptor_options)() and "images_digest" in earlier:
             descriptor_options.descriptor = earlier["images_digest"][0]["name"]

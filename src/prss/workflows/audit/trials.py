@@ -112,7 +112,11 @@ class Trials:
         )
 
     def _lacks_the_subject(self, seen: list[Line]) -> bool:
-        if not (looks := self.looks) or not seen or not self.model.conditions.loras:
+        if (
+            not (looks := self.looks)
+            or not seen
+            or not (self.model.lora or self.model.conditions.loras)
+        ):
             return False
 
         def draw(lines: list[Line]) -> list[Line]:

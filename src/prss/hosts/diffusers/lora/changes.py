@@ -73,12 +73,8 @@ def _gains(magnitude: Tensor, change: Tensor, bases: Sequence[nn.Module]) -> tup
     return magnitude.flatten() / norms.clamp(min=torch.finfo().tiny), by_input
 
 
-def adapters(
-    tensors: Factors, bases: Sequence[nn.Module], swapped: bool
-) -> Iterator[tuple[nn.Module, nn.Module, float]]:
-    """For each of the layers that the file has as one, its two modules and their scale."""
-    shapes = list(map(_shape, bases))
-    outputs, inputs = sum(shape[0] for shape in shapes), prod(shapes[0][1:])
+def _factors(tensors: Factors, outputs: int, inputs: int) -> dict[str, Tensor]:
+    """Those that multiply out to a change of a layer of this size."""
     factors = {role: x.float() for role, x in tensors.items() if role not in _BESIDE}
     if not factors and "diff_b" in tensors:
         factors = {"up": torch.zeros(outputs, 1), "down": torch.zeros(1, inputs)}
@@ -86,53 +82,53 @@ def adapters(
         raise Misfit(f"has {' and '.join(sorted(tensors))}, which make no whole change")
     if not all(x.float().isfinite().all() for x in tensors.values()):
         raise Misfit("holds NaN or infinity, as after a training run that diverged")
-    if "mid" in factors:
-        factors["down"] = torch.einsum(
-            "abhw,bi->aihw", factors.pop("mid"), factors["down"].flatten(1)
-        )
     try:
+        if (mid := factors.pop("mid", None)) is not None:
+            factors["down"] = torch.einsum("abhw,bi->aihw", mid, factors["down"].flatten(1))
         found = tuple(_unscaled({role: x.to("meta") for role, x in factors.items()}).shape)
-    except RuntimeError:
+    except (RuntimeError, IndexError, TypeError):
         raise Misfit("has factors whose shapes don't go together") from None
     if found != (outputs, inputs):
         raise Misfit(f"is {found[0]} by {found[1]} in the file, and {outputs} by {inputs} here")
+    return factors
+
+
+def _modules(
+    base: nn.Module, factors: Factors, rows: Tensor, scale: float, bias: Tensor | None
+) -> tuple[nn.Module, nn.Module]:
+    """Two that give, one after the other, what those rows of the change add to the output."""
+    if "up" in factors and len(shape := _shape(base)) > 1:
+        up = factors["up"][rows].reshape(len(rows), -1, *[1] * (len(shape) - 2))
+        down = factors["down"].reshape(-1, *shape[1:])
+        return projection(down, base), projection(up * scale, bias=bias)
+    lead, change = next(iter(factors)), partial(_rows_of, rows=rows, shape=_shape(base))
+    return nn.Identity(), Dense(base, {**factors, lead: factors[lead] * scale}, change, bias)
+
+
+def adapters(
+    tensors: Factors, bases: Sequence[nn.Module], swapped: bool
+) -> Iterator[tuple[nn.Module, nn.Module, float]]:
+    """For each of the layers that the file has as one, its two modules and their scale."""
+    sizes = [_shape(base)[0] for base in bases]
+    factors = _factors(tensors, outputs := sum(sizes), prod(_shape(bases[0])[1:]))
     ranks = [len(x) for role, x in factors.items() if role == "down" or role.endswith("_b")]
     scale = float(tensors["alpha"]) / ranks[-1] if ranks and "alpha" in tensors else 1.0
-
-    order = torch.arange(outputs).roll(outputs // 2 * swapped)
-    biases = [
-        tensors[x].float() * k for x, k in (("up_bias", scale), ("diff_b", 1)) if x in tensors
-    ]
-    if any(x.shape != (outputs,) for x in biases) or (biases and "magnitude" in tensors):
+    order, magnitude = torch.arange(outputs).roll(outputs // 2 * swapped), tensors.get("magnitude")
+    scales = {"up_bias": scale, "diff_b": 1}
+    biases = [tensors[role].float() * x for role, x in scales.items() if role in tensors]
+    if any(x.shape != (outputs,) or magnitude is not None for x in biases):
         raise Misfit("has a bias that doesn't suit it")
-    if "magnitude" in tensors:
-        change = scale * _unscaled(factors)[order]
-        magnitude = tensors["magnitude"].float()
-        gains, by_input = _gains(
-            magnitude[order] if len(magnitude) == outputs else magnitude, change, bases
-        )
-    parts = order.split([shape[0] for shape in shapes])
-    places = torch.arange(outputs).split([shape[0] for shape in shapes])
-    for base, shape, rows, place in zip(bases, shapes, parts, places, strict=True):
-        # Only a plain LoRA keeps its scale apart, as diffusers has it.
-        is_plain = "up" in factors and len(shape) > 1 and not biases and "magnitude" not in tensors
-        bias, folded = (
-            torch.stack(biases).sum(0)[rows] if biases else None,
-            1.0 if is_plain else scale,
-        )
-        first: nn.Module = nn.Identity()
-        if "up" in factors and len(shape) > 1:
-            first = projection(factors["down"].reshape(-1, *shape[1:]), base)
-            up = factors["up"][rows].reshape(len(rows), -1, *[1] * (len(shape) - 2))
-            second = projection(up * folded, bias=bias)
+    if magnitude is not None:
+        magnitude = (magnitude[order] if len(magnitude) == outputs else magnitude).float()
+        gains, by_input = _gains(magnitude, scale * _unscaled(factors)[order], bases)
+    for base, place in zip(bases, torch.arange(outputs).split(sizes), strict=True):
+        rows = order[place]
+        if magnitude is not None:
+            direction = nn.Sequential(*_modules(base, factors, rows, scale, None))
+            own, bias = gains if by_input else gains[place], readable(base, "bias")
+            yield nn.Identity(), Decomposed(base, direction, own, by_input, bias), 1.0
+        elif biases:
+            yield *_modules(base, factors, rows, scale, torch.stack(biases).sum(0)[rows]), 1.0
         else:
-            lead = next(iter(factors))
-            change_of = partial(_rows_of, rows=rows, shape=shape)
-            second = Dense(base, factors | {lead: factors[lead] * folded}, change_of, bias)
-        if "magnitude" in tensors:
-            own, direction = gains if by_input else gains[place], nn.Sequential(first, second)
-            first, second = (
-                nn.Identity(),
-                Decomposed(base, direction, own, by_input, readable(base, "bias")),
-            )
-        yield first, second, scale if is_plain else 1.0
+            # The scale stays apart, as diffusers has it, so stored thresholds know the LoRA.
+            yield *_modules(base, factors, rows, 1.0, None), scale
