@@ -130,8 +130,8 @@ def test_the_time_is_stated_by_the_second_step(pipe, capsys, monkeypatch):
 
     pipe.unet.register_forward_pre_hook(tick)
     prss.calibrate(pipe, PROMPTS[:40], 0.2, batch_size=4, **SHORT)
-    # The first pass's eight images take three steps of 8 s, and so will each further eight.
-    assert "Calibrating with 48 images on cpu in float32: about 2 minutes" in "".join(said[:3])
+    # With the first pass's eight images, there are twelve batches, each of three steps of 8 s.
+    assert "Calibrating with 48 images on cpu in float32: about 5 minutes" in "".join(said[:3])
 
 
 def test_thresholds_know_their_dtype_and_a_file_can_hold_several(pipe, calibrated, tmp_path):

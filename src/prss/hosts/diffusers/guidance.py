@@ -8,6 +8,11 @@ from .pipeline import Pipeline
 TRUE_SCALE = "true_cfg_scale"
 
 
+def _has_true_scale(pipeline: Pipeline) -> bool:
+    """Chroma's inpainting has the argument, and never reads it."""
+    return TRUE_SCALE in pipeline.parameters and pipeline.family.name != "Chroma"
+
+
 def _scale_name(pipeline: Pipeline) -> str:
     embeds = pipeline.denoiser.config.get("guidance_embeds")
     return "guidance_scale" if embeds else pipeline.family.guidance
@@ -30,14 +35,14 @@ def without_effect(
     causes, meant = {}, as_meant(pipeline, arguments)
     scale, true_scale = (arguments.get(name) for name in ("guidance_scale", TRUE_SCALE))
     if (scale or 0) > 1 and not heeds_guidance():
-        other = f", but {TRUE_SCALE} adds a second pass" * (TRUE_SCALE in pipeline.parameters)
+        other = f", but {TRUE_SCALE} adds a second pass" * (_has_true_scale(pipeline))
         causes["guidance_scale"] = f"this model runs without guidance{other}"
     elif _scale_name(pipeline) == TRUE_SCALE and len({scale, true_scale} - {None}) > 1:
         causes["guidance_scale"] = f"here it is another name for {TRUE_SCALE}, so give one of them"
-    if (true_scale or 0) > 1 and TRUE_SCALE not in pipeline.parameters:
+    if (true_scale or 0) > 1 and not _has_true_scale(pipeline):
         causes[TRUE_SCALE] = "this model doesn't take it"
     if arguments.get("negative_prompt"):
-        name = TRUE_SCALE if TRUE_SCALE in pipeline.parameters else "guidance_scale"
+        name = TRUE_SCALE if _has_true_scale(pipeline) else "guidance_scale"
         if "negative_prompt" not in pipeline.parameters:
             causes["negative_prompt"] = "this model doesn't take it"
         elif (pipeline.setting(meant, name) or 0) + pipeline.family.scale_offset <= 1:
