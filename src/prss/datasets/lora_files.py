@@ -60,6 +60,12 @@ def check_understood(source: object, names: Iterable[str]) -> None:
         )
 
 
+def check_header(path: Path) -> None:
+    """Before any model loads. A hub id or a pickle is checked when its tensors are read."""
+    if path.is_file() and is_safetensors(path):
+        check_understood(path, header_of(path)[0])
+
+
 def header_of(path: Path) -> tuple[list[str], dict[str, str]]:
     """A safetensors file's names and metadata."""
     try:
@@ -105,7 +111,7 @@ def word_of(embedding: Path) -> str:
 
 def embeddings_beside(lora: Path) -> list[Path]:
     """Where diffusers, Replicate, OneTrainer and ai-toolkit put those that were learned with it."""
-    stem = re.sub(r"(_webui)?$", "", lora.stem)
+    stem = lora.stem.removesuffix("_webui")
     found = [*lora.parent.glob("*_embeddings/*")]
     found = [x for x in found if x.parent.name in (f"{stem}_embeddings", f"{lora.name}_embeddings")]
     own = lora.with_name(f"{stem}_emb.safetensors")

@@ -13,7 +13,7 @@ import torch
 
 from ...core.conditions import Lora
 from ...core.errors import InputError, ModelError, UnsupportedError, first_line
-from ...datasets.lora_files import check_understood, header_of, is_safetensors
+from ...datasets.lora_files import check_header
 from ...options import LoadingOptions
 from ...preflight import SCHEDULERS, check_options
 from ...runtime.pretrained import load_error, load_pretrained, pick_dtype, with_hub
@@ -38,9 +38,8 @@ def check(model: str, how: LoadingOptions) -> None:
         raise InputError(f"--variant is for a hub id or a folder, and {model} is one file.")
     if how.model_config and not Path(model).is_file():
         raise InputError(f"--model-config is for a single file, and {model} is none.")
-    for path in (Path(Lora.parse(lora).name) for lora in how.lora or ()):
-        if path.is_file() and is_safetensors(path):
-            check_understood(path, header_of(path)[0])
+    for lora in how.lora or ():
+        check_header(Path(Lora.parse(lora).name))
 
 
 def family_at(source: str, revision: str | None = None) -> Family:

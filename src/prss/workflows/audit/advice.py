@@ -140,7 +140,8 @@ def remedy_for(copy: dict[str, Any], shares_caption: bool) -> str:
 
 def missing_subject(outcomes: Sequence[Outcome]) -> list[str]:
     """An early checkpoint may well lack it. The last is the one that people publish."""
-    last = [x for x in outcomes if x.order == max(each.order for each in outcomes)]
+    latest = max((x.order for x in outcomes), default=None)
+    last = [x for x in outcomes if x.order == latest]
     if not all(x.lacks_the_subject for x in last):
         return []
     return [

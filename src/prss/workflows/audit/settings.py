@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...core.conditions import Lora
 from ...core.errors import InputError
-from ...datasets.lora_files import check_understood, header_of, is_safetensors
+from ...datasets.lora_files import check_header
 from ...runtime.progress import console
 from ...store.files import digest
 from ...store.jobs import Job
@@ -62,8 +62,7 @@ def settings_from(loras: Sequence[str], scales: Sequence[float]) -> list[Setting
         if not found:
             raise InputError(f"{lora} holds no LoRA.")
         for path in found:
-            if path.is_file() and is_safetensors(path):
-                check_understood(path, header_of(path)[0])
+            check_header(path)
         sources += list(map(str, found)) if Path(lora).is_dir() else [lora]
     sources = list(dict.fromkeys(sources))
     if len(sources) == 1 and not scales:
