@@ -53,7 +53,7 @@ def test_a_link_and_a_stream(model, stock):
         assert np.array_equal(
             Image.open(io.BytesIO(requests.get(image.url, timeout=60).content)), stock
         )
-        os.utime(next(cache_folder("links").iterdir()), (0, 0))
+        os.utime(cache_folder("links") / image.url.rpartition("/")[2], (0, 0))
         assert requests.get(image.url, timeout=60).status_code == 404
         events = list(
             images.generate(prompt=PROMPT, n=2, stream=True, partial_images=2, extra_body=QUICK)
