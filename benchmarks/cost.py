@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice, pairwise
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import psutil
 import torch
 import typer
@@ -25,47 +26,75 @@ import prss
 from prss import testbed
 from prss.core.attempt import Reading
 from prss.core.calibration import Calibration
-from prss.core.randomness import seed_for, seeded
+from prss.core.randomness import seed_for
+from prss.datasets.training_sets import read_dataset
 from prss.detectors.preview import OneStepPreview
 from prss.detectors.profile import Profile
 from prss.runtime.pretrained import pick_device, pick_dtype
 from prss.workflows.model import Model
 
 app = typer.Typer()
-PROMPT, PARAPHRASE = PLANTS[0].prompt, "a red tee"
+PROMPT, WORD_TESTS = PLANTS[0].prompt, 6
 NEGATIVE = {"negative_prompt": "a plain simple picture on a colorful background"}
 FULL_RUN = 50
 
 
 @app.command()
-def rows(images: int = 96, split: str = "report") -> None:
-    """How often each check and remedy is needed takes a model that has memorized: the testbed."""
-    flow = testbed.load_flow_pipeline(), testbed.load_flow_thresholds()
-    unet, full = (testbed.load_pipeline(), testbed.load_thresholds()), {"num_inference_steps": 50}
+def paths(images: int = 48, split: str = "report") -> None:
+    """How often each check and remedy is needed takes a model that has memorized: the testbed.
+
+    Each image is drawn alone, by stock and then by the default guard with no language model.
+    """
+    planted = [item.prompt for item in SPLITS[split]]
+    full, bag = {"num_inference_steps": 50}, testbed.LORA / "checkpoints/bag-600.safetensors"
+    sneaker = testbed.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors"
     cases = {
-        "50 steps, calibrated guidance": (*unet, full, 2),
-        "50 steps, negative prompt": (*unet, full | NEGATIVE, 2),
-        "50 steps, guidance 4": (*unet, full | {"guidance_scale": 4}, 2),
-        "4 steps, no guidance (flow)": (*flow, testbed.FLOW_ARGUMENTS, 1),
+        "50 steps": (Model("testbed", pipeline_arguments=full), planted),
+        "50 steps, a negative prompt": (
+            Model("testbed", pipeline_arguments=full | NEGATIVE),
+            planted,
+        ),
+        "4 steps, guidance 2": (
+            Model("testbed", steps=4, guidance=2, scheduler="ddim-trailing"),
+            planted,
+        ),
+        "4 steps, no guidance (flow)": (Model("testbed-flow"), planted),
+        "one-caption LoRA, 20 steps": (Model("testbed", lora=[str(bag)], guidance=4), testbed.LORA),
+        "captioned LoRA, 20 steps": (
+            Model("testbed", lora=[str(sneaker)], guidance=4),
+            testbed.CAPTIONED_LORA,
+        ),
     }
 
-    def line(name: str) -> dict[str, str]:
-        pipe, thresholds, arguments, each_step = cases[name]
-        guard = prss.Guard(pipe, thresholds, testbed.load_paraphraser(), on_unresolved="ignore")
-        stock, ratios = each_step * arguments["num_inference_steps"], defaultdict(list)
-        planted = [item.prompt for item in SPLITS[split]]
-        for number, prompt in enumerate(fresh_prompts(f"cost {split}", images) + planted):
-            with counted_rows(pipe) as counts:
-                noise = seeded([seed_for("cost", split, number)])
-                (report,) = guard(prompt, generator=noise, **arguments).reports
-            if report.flagged == (prompt in planted):
-                ratios["flagged" if report.flagged else "clean"].append(sum(counts) / stock)
-        means = {kind: f"{fmean(own):.3f} ({len(own)})" for kind, own in ratios.items()}
-        return {"setting": name} | means
+    def spent(model: Model, call: Any, prompt: str, number: int) -> tuple[Any, list[float]]:
+        with counted_rows(model.pipe) as counts:
+            started = now()
+            result = call(**model.call([prompt], [seed_for("cost", split, number)]))
+        return result, [sum(counts), now() - started]
 
-    table(
-        "Model evaluations over stock's, one image a call (and how many images)", map(line, cases)
-    )
+    def line(name: str) -> dict[str, str]:
+        model, copying = cases[name]
+        if model.lora:
+            copying = [item.prompt for item in read_dataset(copying / "pictures").items]
+        flow = model.name == "testbed-flow"
+        thresholds = testbed.load_flow_thresholds() if flow else testbed.load_thresholds()
+        guard = prss.Guard(model.pipe, thresholds, lambda _: [], on_unresolved="ignore")
+        # An overfitted LoRA has no ordinary prompts.
+        ordinary = [] if model.lora else fresh_prompts(f"cost {split}", images)
+        costs = defaultdict(list)
+        for number, prompt in enumerate(ordinary + (copying * images)[:images]):
+            (_, stock), (result, own) = (
+                spent(model, x, prompt, number) for x in (model.pipe, guard)
+            )
+            if (flagged := result.reports[0].flagged) == (prompt in copying):
+                costs[flagged].append([own, stock])
+        cells = {"setting": name}
+        for flagged, kind in enumerate(["unflagged", "flagged"]):
+            ratios = np.divide(*np.sum(costs[flagged], 0)) if costs[flagged] else ()
+            cells[kind] = ", ".join(f"{x:.2f}" for x in ratios)
+        return cells
+
+    table("Model evaluations and time over stock's, one image a call", map(line, cases))
 
 
 def lenient(conditions: Any, gate: float = 1e30) -> prss.Thresholds:
@@ -86,17 +115,21 @@ def lenient(conditions: Any, gate: float = 1e30) -> prss.Thresholds:
 
 
 @contextmanager
-def first_sketches_flagged() -> Iterator[None]:
-    """The usual path of a memorized prompt: its own seed, a new seed, and one paraphrase."""
+def first_preview_flagged() -> Iterator[None]:
+    """The usual path of a memorized prompt: one preview, six tests of its words, and one retry."""
 
     def read(self: OneStepPreview, attempts: Any) -> list[Reading]:
         self.measure_all(attempts)
-        return [Reading(x.plan.prompt is None, limit=0.5) for x in attempts]
+        return [Reading(0 if x.is_retry else 1e31, self.key) for x in attempts]
+
+    def quiet_words(count: int, is_quiet: Callable[[range], bool]) -> Iterator[set[int]]:
+        for at in range(WORD_TESTS):
+            is_quiet(range(at, at + 1))
+        yield {0}
 
     with (
         patch.multiple(OneStepPreview, read=read, prefilter=None),
-        patch("prss.detectors.preview.FEWEST_STEPS", 1),
-        patch("prss.remedies.watch._fidelity", lambda *_: 1),
+        patch("prss.remedies.dropping.quiet_words", quiet_words),
     ):
         yield
 
@@ -144,7 +177,7 @@ def guard(
     pipe.to(where := pick_device(device), pick_dtype(where, dtype))
     arguments |= {"num_inference_steps": steps}
     conditions = Model(pipe, pipeline_arguments=arguments).conditions
-    quiet = prss.Guard(pipe, lenient(conditions), lambda _: [PARAPHRASE])
+    quiet = prss.Guard(pipe, lenient(conditions), lambda _: [])
     thorough = replace(quiet, thresholds=lenient(conditions, -1e30))
 
     def every_path(**changes: Any) -> dict[str, Timing]:
@@ -153,7 +186,7 @@ def guard(
         if "flux" not in model:
             runs["clean, negative prompt"] = timed(pipe, quiet, **own | NEGATIVE)
         runs["clean, after the whole check"] = timed(pipe, thorough, **own)
-        with first_sketches_flagged():
+        with first_preview_flagged():
             return runs | {"flagged": timed(pipe, quiet, **own)}
 
     timed(pipe, pipe, **arguments | {"num_inference_steps": 1})

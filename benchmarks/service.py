@@ -5,7 +5,7 @@ import io
 import time
 from collections import Counter
 
-from common import PLANTS, SPLITS, fresh_prompts, scratch, table
+from common import SPLITS, fresh_prompts, scratch, table
 from PIL import Image
 
 import prss
@@ -23,9 +23,9 @@ PHOTOS = model.pictures(fresh_prompts("photos", 16), range(16))
 COLUMNS = "images", "flagged", "replaced", "refused", "copies delivered"
 
 
-def row(name, prompts, seeds, paraphraser=None, mode="enforce", strength=None):
-    words = paraphraser or testbed.load_paraphraser()
-    service = Service(prss.Guard(model.pipe, testbed.load_thresholds(), words, mode=mode), model)
+def row(name, prompts, seeds, mode="enforce", strength=None):
+    guard = prss.Guard(model.pipe, testbed.load_thresholds(), lambda prompt: [], mode=mode)
+    service = Service(guard, model)
     counts = Counter()
     for number, prompt in enumerate(x for x in prompts for _ in range(seeds)):
         request = ImageRequest(prompt=prompt, seed=1000 + number, strength=strength)
@@ -46,15 +46,14 @@ def row(name, prompts, seeds, paraphraser=None, mode="enforce", strength=None):
 
 
 def rows():
-    yield row("The page's memorized examples", [x.prompt for x in PLANTS[:2] + PLANTS[-2:]], 20)
-    yield row("Planted prompts, no paraphrases", PLANTED, 3, lambda prompt: [])
+    yield row("Planted prompts", PLANTED, 3)
     for strength in (0.8, 0.5):
-        yield row(f"Edits at {strength}, planted, observed", PLANTED, 4, None, "observe", strength)
+        yield row(f"Edits at {strength}, planted, observed", PLANTED, 4, "observe", strength)
         yield row(f"Edits at {strength}, planted", PLANTED, 4, strength=strength)
         yield row(f"Edits at {strength}, ordinary", ORDINARY, 2, strength=strength)
 
 
-table("The service on the testbed, with no references", rows())
+table("The service on the testbed, with no references and no language model", rows())
 
 folder = scratch("listing")
 for number in range(100_000):

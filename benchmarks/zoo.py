@@ -69,6 +69,10 @@ def thresholds_for(setting: Setting, method: str) -> prss.Thresholds:
     return prss.calibrate(model.pipe, setting.ordinary, **own | model.arguments)
 
 
+def no_paraphrases(prompt: str) -> list[str]:
+    return []
+
+
 def guard_for(setting: Setting, name: str) -> prss.Guard:
     method, *given = name.split(", ")
     if method == "spell":
@@ -77,10 +81,11 @@ def guard_for(setting: Setting, name: str) -> prss.Guard:
     return prss.Guard(
         setting.model.pipe,
         None if by_references else thresholds_for(setting, method),
-        setting.paraphraser,
+        # The default install is measured as it runs before any language model is downloaded.
+        no_paraphrases if name in ("auto", "references") else setting.paraphraser,
         method,
         on_unresolved="ignore",
-        references=setting.references if by_references or given else None,
+        references=setting.references if by_references or "with references" in given else None,
     )
 
 

@@ -97,7 +97,7 @@ def planted(
     return Setting(
         model,
         [item.prompt for item in SPLITS[split]],
-        DEFAULT if llm else RIVALS,
+        ["none", "auto, with paraphrases"] if llm else DEFAULT,
         partial(matching, prss.References(testbed.PLANTED, "backdrop")),
         lambda images, prompts: {"CLIP": f"{np.mean(CLIP(images, prompts)):.1f}"},
         None if llm else ordinary_on(model, split),
@@ -112,10 +112,10 @@ def consistent(split: str) -> Setting:
     """A sampler that the model was not distilled for, which blurs its copies."""
     setting = planted(split, guidance_scale=5, num_inference_steps=6)
     setting.model.pipe.scheduler = LCMScheduler.from_config(setting.model.pipe.scheduler.config)
-    return replace(setting, guards=DEFAULT)
+    return setting
 
 
-def unworded(split: str) -> Setting:
+def by_references(split: str) -> Setting:
     """Steering is judged by the top rows' pixels, and the guard has the backdrops."""
     setting, references = (
         planted(split, guidance_scale=4, num_inference_steps=10),
@@ -125,11 +125,10 @@ def unworded(split: str) -> Setting:
     top[:7] = True
     return replace(
         setting,
-        guards=["none", "auto", "references"],
+        guards=["none", "references"],
         judge=partial(correlated, training, top),
         innocent=None,
         references=references,
-        paraphraser=lambda prompt: [],
     )
 
 

@@ -17,6 +17,7 @@ from prss.testbed.larger import enlarge, tile
 Rows = dict[str, Callable[[], Setting]]
 
 NEGATIVE = "a plain simple picture on a colorful background"
+COMPARED = ["guidance 7.5, 20 steps", "guidance 2, 6 steps", "flow, 4 steps"]
 EVERY_GUARD = [*RIVALS, "fixed strength", "auto, with references", "references"]
 EVERY_GUARD += ["spell, radius 0.8", "spell, radius 1.2"]
 
@@ -31,17 +32,23 @@ def base_models(split: str) -> Rows:
     rows: Rows = {f"guidance {g}, {n} steps": run(g, n) for g, n in usual}
     few = [(2, 4), (1, 2), (1, 1)]
     rows |= {f"guidance {g}, {n} trailing": run(g, n, trailing=True) for g, n in few}
-    return rows | {
+    rows |= {
         "negative prompt": run(7.5, 20, negative_prompt=NEGATIVE),
         "guidance 5, 6 LCM steps": partial(models.consistent, split),
         "flow, 4 steps": partial(models.planted, split, "testbed-flow"),
         "flow, 1 step": partial(models.planted, split, "testbed-flow", num_inference_steps=1),
-        "no paraphrases": partial(models.unworded, split),
+        "references alone": partial(models.by_references, split),
         "live paraphrases": run(7.5, 20, llm=True),
         "enlarged 4 times": partial(grown, run(4, 10), enlarge, 4),
         "enlarged 8 times": partial(grown, run(4, 10), enlarge, 8),
         "photographs": partial(models.photographs, split),
     }
+    return rows | {name: partial(with_rivals, rows[name]) for name in COMPARED}
+
+
+def with_rivals(make: Callable[[], Setting]) -> Setting:
+    """They get the recorded paraphrases, which were written by rule."""
+    return replace(make(), guards=RIVALS)
 
 
 def shipped_loras() -> Rows:

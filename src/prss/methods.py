@@ -16,7 +16,7 @@ from .detectors.first_step import FirstStep
 from .detectors.never_guided import NeverGuided
 from .detectors.references import EarlyReference
 from .detectors.shield import Shield
-from .remedies import engineering, initial_noise, padding, repel, search
+from .remedies import attenuation, engineering, initial_noise, padding, repel, search
 from .remedies.delayed_guidance import delayed_guidance
 from .remedies.ladder import gentlest_first
 from .remedies.random_tokens import random_tokens
@@ -53,6 +53,7 @@ METHODS: dict[str, Method] = {
     "delayed-guidance": Method([*_FLAG, NeverGuided()], [delayed_guidance]),
     "initial-noise": Method(_FLAG, [initial_noise.initial_noise], lacking=initial_noise.lacking),
     "padding": Method(_FLAG, [padding.padding], lacking=padding.lacking, needs_text=True),
+    "attenuation": Method(_FLAG, [attenuation.attenuation], lacking=attenuation.lacking),
 }
 # These take references and no thresholds, so they can't be swept.
 BY_REFERENCES = {

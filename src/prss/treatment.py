@@ -13,7 +13,7 @@ from .core.host import Host, Output, Request
 from .core.loop import MAX_ATTEMPTS, treat
 from .core.randomness import noise_key
 from .core.reports import Outcome, Report
-from .core.rewording import MAX_CANDIDATES, Paraphraser, paraphrases_of
+from .core.rewording import MAX_CANDIDATES, Paraphraser, at_hand, paraphrases_of
 from .core.thresholds import Limits
 from .detectors.references import NearestReference
 from .methods import BY_REFERENCES, method_named, signal_named
@@ -107,10 +107,14 @@ class Treatment:
             judge = method.by_references or NearestReference()
             method = replace(method, detectors=[*method.detectors, judge])
         signal, starts = signal_named(self.signal), []
-        sources = paraphrases_of(host, request, self.paraphraser, self.max_candidates)
+        paraphraser = at_hand(self.paraphraser) if self.mode == "observe" else self.paraphraser
+        sources = paraphrases_of(host, request, paraphraser, self.max_candidates)
+        keep = getattr(self.paraphraser, "keep", ())
         for image, source in ((at, sources[at]) for at in images):
             attempt = Attempt(host, request, image, limits, signal, references, observing=observing)
-            history = History(self.max_attempts, source, notes=[*notes, *[NO_REFERENCES] * empty])
+            history = History(
+                self.max_attempts, source, keep=keep, notes=[*notes, *[NO_REFERENCES] * empty]
+            )
             if attempt.prompt in request.unread:
                 history.notes.append("the prompt is past the tokenizer's limit, so its end was cut")
             starts.append((attempt, history))
@@ -122,4 +126,4 @@ def _with_outcome(report: Report, case: Case) -> Report:
         return report
     shadow = case.report(report.method)
     done = shadow.status, shadow.applied, shadow.prompt_used, shadow.seed_used, shadow.lora_shares
-    return replace(report, would_have=Outcome(*done))
+    return replace(report, would_have=Outcome(*done), paraphraser_error=shadow.paraphraser_error)

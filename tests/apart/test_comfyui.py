@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -98,6 +99,7 @@ def workflow(
     images=1,
     negative="",
     calibrated=True,
+    hidden=False,
     **sampling,
 ):
     usual = {"steps": 4, "cfg": 1.0} if flow else {"steps": 20, "cfg": 7.5}
@@ -111,6 +113,11 @@ def workflow(
         "decoded": node("VAEDecode", samples=["sampler", 0], vae=VAE),
         "saved": node("SaveImage", images=["decoded", 0], filename_prefix="test"),
     }
+    if hidden:
+        # The workflow then holds the prompt in no one place.
+        halves = {"string_a": prompt[:5], "string_b": prompt[5:], "delimiter": ""}
+        graph["joined"] = node("StringConcatenate", **halves)
+        graph["positive"]["inputs"]["text"] = ["joined", 0]
     model = MODEL
     for at, patch in enumerate(patches):
         graph[f"patch {at}"] = node(patch["class_type"], model=model, **patch["inputs"])
@@ -204,27 +211,30 @@ def test_an_unflagged_image_is_comfyuis_own(comfy, settings):
         ),
         ("the same, flow model", worded, {"flow": True}),
         ("thresholds alone", lambda prompt: {}, {}),
+        ("thresholds alone, flow model", lambda prompt: {}, {"flow": True}),
+        ("thresholds and no text", lambda prompt: {}, {"hidden": True}),
         ("references alone", lambda prompt: KNOWN, {"calibrated": False}),
     ],
 )
 def test_a_planted_prompt_comes_out_as_no_copy(comfy, name, guard, settings):
-    before, after, statuses = [], [], []
+    before, after, statuses, remedies = [], [], [], Counter()
     for seed, plant in enumerate(item.prompt for item in PLANTS[1::4]):
         given = settings | {"seed": seed, "images": 4}
         before += copies(execute(comfy, workflow(plant, **given)).pictures)
         done = execute(comfy, workflow(plant, guard(plant) | {"mode": WARN}, **given))
         after += copies(done.pictures)
         statuses += [line["status"] for line in done.decisions]
+        remedies.update(line["applied"] for line in done.decisions)
     unmarked = sum(x and status != "unresolved" for x, status in zip(after, statuses, strict=True))
     unresolved = statuses.count("unresolved")
     print(
         f"\n{name}: of {len(after)}, {sum(before)} copies unguarded;",
-        f"{unmarked} unmarked copies and {unresolved} unresolved",
+        f"{unmarked} unmarked copies and {unresolved} unresolved, by {dict(remedies)}",
     )
     assert sum(before) >= 0.75 * len(before)
     assert unmarked == 0
-    # With no text to paraphrase, many stay unresolved, as they do in diffusers.
-    assert "mitigated" in statuses if name.endswith("alone") else unresolved <= len(after) // 4
+    assert unresolved <= len(after) * (0.25 if name == "references alone" else 0.1)
+    assert ("drop-words" in remedies) != ("hidden" in settings or name == "references alone")
 
 
 @pytest.mark.parametrize(

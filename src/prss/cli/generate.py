@@ -89,9 +89,6 @@ def generate(
 
 def _cells(line: dict[str, Any]) -> dict[str, Any]:
     remedy = line["applied"] if line["flagged"] else ""
-    if line["prompt_used"] != line["prompt"]:
-        remedy += f": {line['prompt_used']}"
-    remedy += "".join(f", {name} at {share:.0%}" for name, share in line["lora_shares"].items())
     if line["seed_used"] is not None:
         remedy += f", seed {line['seed_used']}"
     if outcome := line["would_have"]:
@@ -105,6 +102,7 @@ def _cells(line: dict[str, Any]) -> dict[str, Any]:
         "prompt": line["prompt"],
         "flagged because": line["reason"],
         "remedy": remedy,
+        "what changed": "\n".join(line["changes"]),
     }
 
 

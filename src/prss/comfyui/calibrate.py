@@ -28,10 +28,11 @@ _UNEVEN = ("dpm_adaptive", "dpm_fast")
 
 @dataclass(frozen=True)
 class Calibration:
-    """With the empty prompt, so that the guard needs no text encoder."""
+    """With the empty prompt and the text encoder, so that the guard needs no other input."""
 
     thresholds: Thresholds
     empty: Conditioning
+    clip: Any
 
 
 class Calibrate:
@@ -90,7 +91,7 @@ class Calibrate:
 
         calibrator = Calibrator(run, first.conditions, key, cache_folder("calibrations"))
         made = calibrator.thresholds(texts, false_alarms, 1, progress=False)
-        return (Calibration(more.thresholds.merge(made) if more else made, runner.empty),)
+        return (Calibration(more.thresholds.merge(made) if more else made, runner.empty, clip),)
 
 
 class _Runner:

@@ -15,7 +15,7 @@ from ..core.plan import Conditioning
 from ..core.reports import Report, Result
 from ..core.rewording import Paraphraser
 from ..hosts.comfy.host import ComfyHost
-from ..hosts.comfy.sampling import Sampling, encode, holds
+from ..hosts.comfy.sampling import Sampling, encode
 from ..methods import AUTO, REFERENCES_ALONE
 from ..paraphrasers.fixed import FixedParaphraser
 from ..paraphrasers.local import DEFAULT_MODEL, LocalParaphraser
@@ -26,7 +26,7 @@ from . import inputs
 from .calibrate import Calibration
 
 STOP, WARN, OBSERVE = MODES = ["stop if unresolved", "warn if unresolved", "observe only"]
-OTHER_TEXT = "the node's prompt is not the sampler's, so no paraphrase was tried"
+OTHER_TEXT = "the node's prompt is not the sampler's, so its words were left as they are"
 
 
 class GuardModel:
@@ -43,9 +43,14 @@ class GuardModel:
             "required": {"model": ("MODEL",), "mode": (MODES,)},
             "optional": {
                 "thresholds": ("PRSS_THRESHOLDS",),
-                "clip": ("CLIP", {"tooltip": "With the prompt, for paraphrases."}),
+                "clip": (
+                    "CLIP",
+                    {"tooltip": "Needed with no thresholds, or if a LoRA changes it."},
+                ),
                 "vae": ("VAE", {"tooltip": "For references."}),
-                "prompt": inputs.text("The sampler's positive prompt, for paraphrases.", True),
+                "prompt": inputs.text(
+                    "The sampler's positive prompt. It allows a language model's paraphrases.", True
+                ),
                 "paraphraser": inputs.text(
                     f"A language model, or a file of paraphrases. Empty: {DEFAULT_MODEL}."
                 ),
@@ -76,8 +81,9 @@ class GuardModel:
             raise InputError("References need the vae input, to see the picture.")
         if not references.strip() and thresholds is None:
             raise InputError("Connect thresholds from the calibrating node, or give references.")
+        clip = thresholds.clip if thresholds and clip is None else clip
         if prompt.strip() and clip is None:
-            raise InputError("A prompt is for paraphrases, which also need the clip input.")
+            raise InputError("A prompt also needs the clip input, or thresholds.")
         known = (
             inputs.references_in(references, descriptor, copy_threshold)
             if references.strip()
@@ -85,9 +91,11 @@ class GuardModel:
         )
         if known and thresholds is None:
             known.required()
-        text = (prompt, encode(clip, prompt)) if prompt.strip() else None
-        words = _paraphraser(paraphraser.strip()) if text else None
-        wrapper = _Wrapper(mode, thresholds, known, clip, vae, text, words, node)
+        text = prompt if prompt.strip() else None
+        # A language model is a large download, which nobody gets who didn't ask for paraphrases.
+        words = _paraphraser(paraphraser.strip()) if text or paraphraser.strip() else None
+        encoded = {text: encode(clip, text)} if text else {}
+        wrapper = _Wrapper(mode, thresholds, known, clip, vae, text, encoded, words, node)
         patched = model.clone()
         patched.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, inputs.KEY)
         # A function, since ComfyUI copies and casts what else it finds among wrappers.
@@ -109,8 +117,8 @@ def _in_words(report: Report) -> str:
         return f"UNRESOLVED, and may be a copy ({report.reason or report.notes[-1]})"
     if report.status == "clean":
         return "clean"
-    wording = f': "{report.prompt_used}"' if report.prompt_used != report.prompt else ""
-    return f"flagged ({report.reason}), and drawn again by {report.applied}{wording}"
+    said = f"flagged ({report.reason}), and drawn again by {report.applied}"
+    return ". ".join([said, *(x.removesuffix(".") for x in report.changes)])
 
 
 @dataclass(frozen=True)
@@ -122,17 +130,24 @@ class _Wrapper:
     references: References | None
     clip: Any
     vae: Any
-    text: tuple[str, Conditioning] | None
+    text: str | None
+    encoded: dict[str, Conditioning]
     paraphraser: Paraphraser | None
     node: str | None
+
+    def _prompt(self, host: ComfyHost) -> str | None:
+        """The sampler gets only an encoding, so its text is looked for in the workflow."""
+        texts = [self.text] if self.text else inputs.workflow_texts() if self.clip else []
+        for stale in self.encoded.keys() - texts:
+            del self.encoded[stale]
+        return host.text_among(texts, self.encoded)
 
     def __call__(self, *arguments: Any) -> Tensor:
         sampling, calibration = Sampling(*arguments), self.calibration
         if len(sampling.sigmas) < 2:
             return sampling.execute(*arguments[1:])
-        prompt = self.text[0] if self.text and holds(sampling.positive, self.text[1]) else None
         host = ComfyHost(sampling, calibration.empty if calibration else None, self.clip, self.vae)
-        request = host.request(prompt)
+        request = host.request(prompt := self._prompt(host))
         treatment = Treatment(
             AUTO if calibration else REFERENCES_ALONE,
             calibration.thresholds if calibration else None,

@@ -63,3 +63,21 @@ def tell(node: str | None, message: str) -> None:
     logger.info("prss: %s", message)
     if node is not None:
         PromptServer.instance.send_progress_text(message, node)
+
+
+def workflow_texts() -> list[str]:
+    """What the running workflow's text encoders were given, typed in or by a wire from a text."""
+
+    def typed(graph: Any, value: Any) -> list[Any]:
+        # A wire is a node's id, and the number of its output.
+        return [*graph[value[0]]["inputs"].values()] if isinstance(value, list) else [value]
+
+    running, _ = PromptServer.instance.prompt_queue.get_current_queue_volatile()
+    found = (
+        text
+        for _, _, graph, *_ in running
+        for node in graph.values()
+        if {"clip", "text"} <= node["inputs"].keys()
+        for text in typed(graph, node["inputs"]["text"])
+    )
+    return list(dict.fromkeys(x for x in found if isinstance(x, str) and x.strip()))

@@ -40,6 +40,10 @@ class Reading:
     def objects(self) -> bool:
         return self.limit is not None and self.score > self.limit
 
+    @property
+    def excess(self) -> str:
+        return f"a score of {self.score:.3g}, above the limit of {self.limit:.3g}"
+
 
 class ReferenceSet(Protocol):
     """Pictures that must not be reproduced."""
@@ -143,11 +147,13 @@ class Rejection:
 class History:
     """One image's rejections, which grow while a remedy is being read. The last is the present one.
 
-    What a remedy adds to `notes` and `candidates` goes into the report.
+    No remedy may lose the words in `keep`. What a remedy adds to `notes` and `candidates` goes
+    into the report.
     """
 
     max_attempts: int
     source: Iterable[list[tuple[str, Conditioning]]]
+    keep: Sequence[str] = field(default=(), kw_only=True)
     rejected: list[Rejection] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)

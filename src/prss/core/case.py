@@ -6,11 +6,13 @@ from dataclasses import replace
 import torch
 
 from .attempt import Attempt, History, Reading, Rejection, Remedy
+from .changes import changes
 from .host import Output
 from .reports import Discarded, Report, Score, Status, Step
 
 # The name of the reading that a report gives as its `evidence`.
 EVIDENCE = "evidence"
+FELL_SHORT = "the remedy could not bring the first-step signal under its limit"
 
 
 class Case:
@@ -21,6 +23,7 @@ class Case:
         self.attempt, self.history = replace(attempt, readings=self.unguarded), history
         self.output: Output | None = None
         self.gave_up = False
+        self._failure: str | None = None
         self._readings, self._reasons = [self.unguarded], [dict[str, str]()]
         self._discarded: list[Discarded] = []
         self._plans = (plan for remedy in remedies for plan in remedy(attempt, history))
@@ -65,6 +68,11 @@ class Case:
         )
         return True
 
+    def fail(self, why: str) -> None:
+        """The present attempt ends unresolved, though no detector objected to it."""
+        self.gave_up, self._failure = True, why
+        self.history.notes.append(why)
+
     def changed(self, trace: Sequence[Step]) -> bool:
         """Whether the plan made the run differ from the stock one, whatever it claims."""
         plan, first = self.attempt.plan, self.attempt.first
@@ -76,7 +84,12 @@ class Case:
             if a is not None and b is not None
         )
         steered = any(step.weight or not step.guided for step in trace)
-        return moved or steered or plan.seed is not None or bool(plan.strengths or plan.steer)
+        return (
+            moved
+            or steered
+            or plan.seed is not None
+            or bool(plan.strengths or plan.steer or ours.attenuation)
+        )
 
     def _status(self, output: Output, flagged: bool) -> Status:
         if self.gave_up or not self.attempt.plan.resolved or output.blacked_out:
@@ -92,6 +105,7 @@ class Case:
         evidence = self.unguarded.get(EVIDENCE)
         objections = (x for readings in self._readings for x in readings.values() if x.objects)
         signalled = limits if attempt.request.conditions.prompted else None
+        failure = next(iter(self._reasons[-1].values()), None)
         return Report(
             prompt=attempt.prompt,
             status=self._status(self.output, reason is not None),
@@ -119,4 +133,6 @@ class Case:
             matched=next((x.match for x in objections if x.match), None),
             prompt_unread=attempt.request.unread.get(attempt.prompt or ""),
             observed=attempt.observing,
+            failure=failure or self._failure or (None if attempt.plan.resolved else FELL_SHORT),
+            changes=list(changes(attempt.prompt, attempt.plan, self.output.trace)),
         )

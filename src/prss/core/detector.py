@@ -89,7 +89,7 @@ class Detector:
 
     def explain(self, attempt: Attempt, reading: Reading) -> str:
         """Why it objects, for the report."""
-        return f"{self.name} scored {reading.score:.3g}, above {reading.limit:.3g}"
+        return f"the detector {self.name} gave {reading.excess}"
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,10 @@ class Host(Protocol):
         """Whether a run can give the bright-ending mask."""
 
     @property
+    def attenuates(self) -> bool:
+        """Whether it heeds a conditioning's `attenuation`."""
+
+    @property
     def pads_with_end(self) -> bool:
         """Whether the tokenizer pads with its end-of-text token."""
 

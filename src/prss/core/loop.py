@@ -101,13 +101,11 @@ def _keep(case: Case, output: Output, needed: Sequence[Detector]) -> None:
     elif not case.unguarded or (blind and not case.gave_up):
         if not case.unguarded and len(output.trace) < len(attempt.first.timesteps):
             raise UnsupportedError("A callback interrupted the run before it could be judged.")
-        case.gave_up = True
         who = f"{' and '.join(blind)} could not" if attempt.readings else "no detector could"
         unknown = attempt.thresholds and output.latent is None
-        notes.append(
+        case.fail(
             f"{who} judge it" + ": the scheduler's noise is of an unknown kind" * bool(unknown)
         )
     if attempt.is_retry and attempt.plan.resolved and not case.changed(output.trace):
-        case.gave_up = True
-        notes.append(f"the plan {attempt.plan.applied} changed nothing")
+        case.fail(f"the plan {attempt.plan.applied} changed nothing")
     case.output = output

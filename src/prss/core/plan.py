@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +11,13 @@ from .equations import ramp
 # From this step's timestep and the magnitudes so far to the re-anchoring weight w.
 # None sets the prompt aside for the step. A rule must keep no state.
 Rule = Callable[[float, Sequence[float]], float | None]
+
+
+class Attenuation(NamedTuple):
+    """Multiply by `scale` the attention logits of tokens that peak so many `deviations` high."""
+
+    deviations: float
+    scale: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +31,7 @@ class Conditioning:
     pooled: Tensor | None = None
     extras: Mapping[str, Tensor | None] = field(default_factory=dict)
     texts: Mapping[str, str] = field(default_factory=dict)
+    attenuation: Attenuation | None = None
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,8 @@ class Report:
     prompt_unread: str | None = None
     observed: bool = False
     would_have: Outcome | None = None
+    changes: list[str] = field(default_factory=list)
+    failure: str | None = None
 
     @property
     def may_be_a_copy(self) -> bool:

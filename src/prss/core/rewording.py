@@ -15,7 +15,13 @@ MAX_CANDIDATES = 25
 # Scoring a few candidates at once is nearly free on an accelerator, and pure waste on a CPU.
 ACCELERATOR_BATCH = 4
 
+NOT_ASKED = "the guard only observes, so it did not wait for a language model"
+
 logger = logging.getLogger("prss")
+
+
+class NotAsked(Exception):
+    """The paraphrases that were at hand have run out."""
 
 
 class Paraphrases:
@@ -30,6 +36,16 @@ class Paraphrases:
             if isinstance(batch, ParaphraseError):
                 raise batch
             yield batch
+
+
+def at_hand(paraphraser: Paraphraser | None) -> Paraphraser | None:
+    """The same, as far as it answers with no wait. Any but ours may be a language model."""
+
+    def answer(prompt: str) -> Iterator[str]:
+        yield from getattr(paraphraser, "stored", lambda _: ())(prompt)
+        raise NotAsked
+
+    return paraphraser and answer
 
 
 def paraphrases_of(
@@ -65,12 +81,14 @@ def _read(
         return
     rewordings = _rewordings(texts, paraphraser, limit)
     size = 1 if request.first[0].latent.is_cpu else ACCELERATOR_BATCH
-    read, failure = 0, None
-    while failure is None:
+    read, failure, skipped = 0, None, False
+    while failure is None and not skipped:
         batch: list[dict[str, str]] = []
         with host.idle(request):
             try:
                 batch.extend(islice(rewordings, size))
+            except NotAsked:
+                skipped = True
             except Exception as error:
                 failure = first_line(error)
         if not batch:
@@ -80,5 +98,7 @@ def _read(
     if failure:
         logger.warning("The paraphraser failed, so another remedy is used: %s", failure)
         yield ParaphraseError(f"the paraphraser failed: {failure}")
+    elif not read and skipped:
+        yield ParaphraseError(NOT_ASKED)
     elif not read:
         yield ParaphraseError("the paraphraser yielded nothing")

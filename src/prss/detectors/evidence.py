@@ -58,7 +58,7 @@ class _Evidence(Detector):
 
     def explain(self, attempt: Attempt, reading: Reading) -> str:
         steps = len(reading.trace or attempt.trace)
-        return f"evidence {reading.score:.3g} passed {reading.limit:.3g} at step {steps}"
+        return f"the prompt's guidance was unusually strong by step {steps}, with {reading.excess}"
 
 
 class _Rehearsal(_Evidence):

@@ -24,4 +24,4 @@ class FirstStep(Detector):
         return [Reading(x, limit=flag, rarity=rarity(x, among) if among else None) for x in scores]
 
     def explain(self, attempt: Attempt, reading: Reading) -> str:
-        return f"first-step signal {reading.score:.3g} is above {reading.limit:.3g}"
+        return f"the first-step signal was too high, with {reading.excess}"

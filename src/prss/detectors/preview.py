@@ -18,10 +18,12 @@ class FirstMagnitude(Detector):
     name = "first magnitude"
 
     def applies(self, attempt: Attempt) -> bool:
-        """Every retry is worth a preview."""
-        return not attempt.is_retry
+        """Every retry of a long run is worth a preview."""
+        return not attempt.is_retry or len(attempt.first.timesteps) < FEWEST_STEPS
 
     def measure(self, attempt: Attempt) -> Tensor | None:
+        if attempt.is_retry and attempt.frame:
+            return torch.tensor(attempt.frame.measure()[0].magnitude)
         return torch.tensor(attempt.score())
 
 
@@ -37,7 +39,7 @@ class OneStepPreview(RestoringDetector):
 
     def applies(self, attempt: Attempt) -> bool:
         frame, plan, then = attempt.frame, attempt.plan, attempt.limits.conditions
-        if not frame or not frame.is_first or len(frame.timesteps) < FEWEST_STEPS:
+        if not frame or not frame.is_first:
             return False
         # A preview shows nothing of what these do.
         if plan.rule or plan.steer or plan.strengths or self.name in attempt.readings:
@@ -62,7 +64,7 @@ class OneStepPreview(RestoringDetector):
         return torch.tensor(glances(pictures, levels["light"]))[:, None].unbind()
 
     def explain(self, attempt: Attempt, reading: Reading) -> str:
-        return f"a one-step sketch snaps back by {reading.score:.3g}, above {reading.limit:.3g}"
+        return f"a one-step preview looked memorized, with {reading.excess}"
 
 
 DEFAULT = OneStepPreview()

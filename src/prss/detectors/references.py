@@ -14,6 +14,13 @@ MARGIN = 0.25
 FEWEST_STEPS = 8
 
 
+def is_halfway(attempt: Attempt) -> bool:
+    """Whether this step's predicted picture is worth a look that might save the rest of the run."""
+    if not (frame := attempt.frame) or frame.x0 is None or not attempt.can_retry:
+        return False
+    return len(frame.timesteps) >= FEWEST_STEPS and len(frame.before) == len(frame.timesteps) // 2
+
+
 class NearestReference(Detector):
     name = "references"
     calibrated = False
@@ -48,18 +55,14 @@ class NearestReference(Detector):
         assert reading.match is not None
         what = "the output" if attempt.output else "the predicted picture"
         how = "is close to" if reading.match.verdict == "close" else "matches"
-        return f"{what} {how} {reading.match.path} at {reading.score:.2f}"
+        return f"{what} {how} {reading.match.path} with a similarity of {reading.score:.2f}"
 
 
 class EarlyReference(NearestReference):
     """Also drops a plain copy halfway, and holds retries to a margin."""
 
     def applies(self, attempt: Attempt) -> bool:
-        if not (frame := attempt.frame):
-            return super().applies(attempt)
-        steps = len(frame.timesteps)
-        halfway = steps >= FEWEST_STEPS and len(frame.before) == steps // 2
-        return halfway and frame.x0 is not None and attempt.can_retry
+        return is_halfway(attempt) or super().applies(attempt)
 
     def limits(self, attempt: Attempt, references: ReferenceSet) -> tuple[float, float]:
         threshold, close = references.threshold, references.close_threshold

@@ -60,7 +60,7 @@ class SnapBack(RestoringDetector):
         return [one + other for one, other in zip(light, heavy, strict=True)]
 
     def explain(self, attempt: Attempt, reading: Reading) -> str:
-        return f"the picture snaps back by {reading.score:.3g}, above {reading.limit:.3g}"
+        return f"the prompt restored the picture from noise too well, with {reading.excess}"
 
 
 DEFAULT = SnapBack()

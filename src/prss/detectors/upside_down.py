@@ -150,10 +150,7 @@ class UpsideDown(RestoringDetector):
         return float(shape if "copies" in state else max(shape, min(spreads)))
 
     def explain(self, attempt: Attempt, reading: Reading) -> str:
-        return (
-            f"the model knows the picture better than upside down by {reading.score:.3g}, "
-            f"above {reading.limit:.3g}"
-        )
+        return f"the model knew the picture better than it does upside down, with {reading.excess}"
 
 
 def _split(picture: Picture) -> Picture:

@@ -2,9 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from math import inf
+
+import torch
+from torch import Tensor
 
 from ..core.attempt import Attempt, Reading
 from ..core.conditions import Conditions
+from .references import is_halfway
 from .restoration import Picture, variances
 from .upside_down import LORA_ALLOWANCE, UNMEASURED, UpsideDown, spread_gains
 
@@ -25,11 +30,20 @@ class LoraUpsideDown(UpsideDown):
         return bool(now.loras)
 
     def applies(self, attempt: Attempt) -> bool:
-        return attempt.output is not None and bool(attempt.request.adapters)
+        """A copy scores less halfway than at its end, so the same limit can stop it there."""
+        early = is_halfway(attempt) and not attempt.observing
+        return bool(attempt.request.adapters and (attempt.output or early))
 
     def measure_pictures(self, pictures: Sequence[Picture]) -> Sequence[Sequence[float]]:
         levels = self.settings(pictures[0].attempt)
         return [[UNMEASURED, *gains] for gains in spread_gains(pictures, levels)]
+
+    def measure_all(self, attempts: Sequence[Attempt]) -> Sequence[Tensor | None]:
+        if attempts[0].output:
+            return super().measure_all(attempts)
+        frames = ((x, x.frame) for x in attempts if x.frame)
+        previews = [Picture(x, frame.x0, frame.used) for x, frame in frames if frame.x0 is not None]
+        return torch.tensor(self.measure_pictures(previews), dtype=torch.float64)[:, None].unbind()
 
     def read(self, attempts: Sequence[Attempt]) -> Sequence[Reading | None]:
         """A weakened LoRA is judged at the strength asked for, and must be far below its copies."""
@@ -40,8 +54,15 @@ class LoraUpsideDown(UpsideDown):
             if reading and copies and attempt.plan.strengths:
                 limit = min(WEAKENED_SHARE * min(copies), attempt.limit(self.key) + LORA_ALLOWANCE)
                 reading = replace(reading, score=reading.score + LORA_ALLOWANCE, limit=limit)
-            readings.append(reading)
+            # A picture that is half done can condemn an attempt, but not clear it.
+            held_to = max(attempt.limit(self.key), (reading and reading.limit) or -inf)
+            readings.append(
+                reading if attempt.output or (reading and reading.score > held_to) else None
+            )
         return readings
+
+    def explain(self, attempt: Attempt, reading: Reading) -> str:
+        return f"a LoRA knew the whole picture and not only its subject, with {reading.excess}"
 
 
 def knowledge(picture: Picture, off: Collection[str] = ()) -> float:

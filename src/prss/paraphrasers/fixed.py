@@ -27,6 +27,8 @@ class FixedParaphraser:
         marked = cleaning.marked_in(prompt, self.keep)
         return [cleaning.restore(text, marked) for text in self.lists.get(prompt, [])]
 
+    stored = __call__
+
     def settings(self) -> dict[str, Any]:
         """Everything that decides the paraphrases."""
         return {"digest": digest([self.lists, self.keep])}

@@ -63,25 +63,32 @@ class LlmParaphraser(ABC):
         return self.source() | {name: getattr(self, name) for name in names}
 
     def __call__(self, prompt: str) -> Iterator[str]:
+        return self._read(prompt, ask=True)
+
+    def stored(self, prompt: str) -> Iterator[str]:
+        """Those that the cache has, without the model."""
+        return self._read(prompt, ask=False)
+
+    def _read(self, prompt: str, ask: bool) -> Iterator[str]:
         seen = {cleaning.words(prompt)}
         for asked in range(0, self.max_attempts, self.replies_per_round):
             count = min(self.replies_per_round, self.max_attempts - asked)
-            for text in self._cached_round(prompt, asked, count):
+            for text in self._cached_round(prompt, asked, count, ask):
                 if (key := cleaning.words(text)) not in seen:
                     seen.add(key)
                     yield text
 
-    def _cached_round(self, prompt: str, asked: int, count: int) -> list[str]:
+    def _cached_round(self, prompt: str, asked: int, count: int, ask: bool) -> list[str]:
         marked = cleaning.marked_in(prompt, self.keep)
         request = [self.source(), self.instruction, marked, self.seed, prompt, asked, count]
         seed = int(digest(request)[:7], 16)
         if self.cache is False:
-            return self._round(prompt, marked, count, seed) or []
+            return (ask and self._round(prompt, marked, count, seed)) or []
         folder = cache_folder("paraphrases") if self.cache is True else Path(self.cache)
         path = folder / f"{digest([request, self.min_similarity, self.embedder])}.json"
         with suppress(InputError, KeyError):
             return list(read_document(path, "paraphrases", CACHE_VERSION)["paraphrases"])
-        if (found := self._round(prompt, marked, count, seed)) is None:
+        if not ask or (found := self._round(prompt, marked, count, seed)) is None:
             return []
         try:
             write_document(path, "paraphrases", CACHE_VERSION, {"paraphrases": found})

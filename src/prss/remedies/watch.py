@@ -37,11 +37,16 @@ def _profile_ramp(attempt: Attempt, deviations: tuple[float, float] | None) -> R
     return attempt.anchoring(rule)
 
 
-def _first_step_at(attempt: Attempt, deviations: float) -> float:
+def has_profile(attempt: Attempt) -> bool:
+    return bool(attempt.thresholds and profile_of(attempt.thresholds))
+
+
+def first_step_at(attempt: Attempt, deviations: float) -> float:
+    """The m that lies so many standard deviations above an ordinary first step's."""
     return float(_profile(attempt).magnitude_at(attempt.first.step.timestep, deviations))
 
 
-def _fidelity(attempt: Attempt, substitute: Conditioning) -> float:
+def fidelity(attempt: Attempt, substitute: Conditioning) -> float:
     """How far the prompt's guidance points the substitute's way, in ordinary magnitudes.
 
     If memorization only adds a direction of its own, a paraphrase that means the same to the
@@ -51,7 +56,7 @@ def _fidelity(attempt: Attempt, substitute: Conditioning) -> float:
         attempt.first.predict(each).float() for each in ("", attempt.first.prompt, substitute)
     )
     along = (p - u).flatten() @ normalize((x - u).flatten(), dim=0)
-    return float(along) / _first_step_at(attempt, 0)
+    return float(along) / first_step_at(attempt, 0)
 
 
 @dataclass(frozen=True)
@@ -74,10 +79,10 @@ class Watch:
         try:
             for plan, score in scored(attempt, history, "prss", self.rule(attempt)):
                 assert plan.conditioning is not None
-                if score > _first_step_at(attempt, self.screen):
+                if score > first_step_at(attempt, self.screen):
                     if score < attempt.score():
                         loud.append((score, plan))
-                elif (kept := _fidelity(attempt, plan.conditioning)) >= self.fidelity:
+                elif (kept := fidelity(attempt, plan.conditioning)) >= self.fidelity:
                     yield plan
                 else:
                     drifted.append((-kept, plan))
@@ -96,9 +101,7 @@ class Watch:
     def engineering(self, attempt: Attempt, history: History) -> Iterator[Plan]:
         """Whether it worked is for the whole run to show, whatever the descent reached."""
         try:
-            plan = engineered(
-                attempt, history, _first_step_at(attempt, 0), "pr", self.rule(attempt)
-            )
+            plan = engineered(attempt, history, first_step_at(attempt, 0), "pr", self.rule(attempt))
         except UnsupportedError as error:
             history.notes.append(f"went on without pr: {error}")
         else:

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..core.attempt import Attempt, History
+from ..core.attempt import Attempt, History, Rejection
 from ..core.plan import Plan
 from ..detectors.restoration import Picture
 from ..detectors.upside_down_lora import LoraUpsideDown, knowledge
 
-# Shares of the user's strength.
-STRENGTHS = (0.55, 0.4, 0.3, 0.2)
+# Shares of the user's strength: the first to try, and the lowest.
+FIRST, LOWEST = 0.42, 0.2
+# With no score to go by, each further try keeps this much. With one, it aims under the limit.
+STEP, AIM = 0.7, 0.8
 
 
 def at_fault(attempt: Attempt, latent: Tensor, detector: str) -> list[str]:
@@ -30,13 +32,23 @@ def at_fault(attempt: Attempt, latent: Tensor, detector: str) -> list[str]:
     return [name for name, loss in losses.items() if loss >= max(losses.values()) / 2]
 
 
+def _lowered(share: float, last: Rejection) -> float:
+    """What a LoRA knows of its picture grows with about the square of its strength."""
+    if share == 1:
+        return FIRST
+    reading, step = last.reading, STEP
+    if last.detector == LoraUpsideDown.name and reading.limit and reading.limit > 0:
+        step = (AIM * reading.limit / reading.score) ** 0.5
+    return max(round(share * step, 2), LOWEST)
+
+
 def weaker(attempt: Attempt, history: History) -> Plan | None:
-    """The rejected plan with the LoRAs at fault one step lower, if they have one."""
+    """The rejected plan with the LoRAs at fault turned further down, if they can be."""
     last = history.rejected[-1]
     # A run that was stopped at its opening has no picture yet, and no LoRA had a say in that.
     drawn = last.latent if 2 * last.steps > len(attempt.first.timesteps) else None
     blamed = dict(last.plan.strengths)
     if drawn is not None and len(blamed) < len(attempt.request.adapters):
         blamed = dict.fromkeys(at_fault(attempt, drawn, last.detector), 1.0) | blamed
-    lower = {name: x for name, now in blamed.items() for x in reversed(STRENGTHS) if x < now}
+    lower = {name: _lowered(now, last) for name, now in blamed.items() if now > LOWEST}
     return replace(last.plan, applied="lower-strength", strengths=lower) if lower else None

@@ -28,6 +28,11 @@ from .readiness import Readiness
 from .records import Caller, Records
 from .setups import Setup, Setups
 
+# All that a customer is told of a remedy that went beyond new noise.
+CHANGED = (
+    "The request was altered to avoid a copy, so the picture may not show all that it asks for."
+)
+
 
 @dataclass(frozen=True)
 class Asked:
@@ -132,9 +137,8 @@ class Service:
         if drawn.replaces is not None:
             entry["replaces"] = drawn.replaces
         if not asked.caller.detailed:
-            return entry | {
-                "prss": {"status": report.status, "request_id": asked.caller.request_id}
-            }
+            brief = {"status": report.status, "request_id": asked.caller.request_id}
+            return entry | {"prss": brief | ({"changes": [CHANGED]} if report.changes else {})}
         told = self.discreet(report.to_dict()) | {"request_id": asked.caller.request_id}
         return entry | {
             "revised_prompt": report.prompt_used,

@@ -24,7 +24,7 @@ _ALWAYS = (
     "nearest seed_used lora_shares observed would_have"
 )
 # Notes go with the prompts, since an LLM server's error may quote one.
-_WITH_PROMPTS = "prompt prompt_used prompt_unread candidates notes"
+_WITH_PROMPTS = "prompt prompt_used prompt_unread candidates notes changes"
 
 Line = dict[str, Any]
 

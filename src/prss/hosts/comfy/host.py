@@ -1,7 +1,7 @@
 """A ComfyUI sampler call as the loop's host. There is no sampling loop here: the user's runs."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -43,7 +43,7 @@ def images_of(pictures: Sequence[Image.Image]) -> Tensor:
 class ComfyHost:
     """For one sampler call. `empty` is the empty prompt, and is needed for thresholds."""
 
-    reads_attention = pads_with_end = False
+    reads_attention = attenuates = pads_with_end = False
 
     def __init__(
         self, sampling: Sampling, empty: Conditioning | None, clip: Any = None, vae: Any = None
@@ -75,10 +75,19 @@ class ComfyHost:
         if self._clip is None:
             raise UnsupportedError("Another prompt can't be encoded without the clip input.")
         with self._weights.staying_loaded():
-            return encode(self._clip, text)
+            return replace(encode(self._clip, text), texts={"prompt": text})
 
     def encode(self, request: Request, texts: Mapping[str, str]) -> Conditioning:
         return self._encoded(texts["prompt"])
+
+    def text_among(self, texts: Iterable[str], known: dict[str, Conditioning]) -> str | None:
+        """The one that the sampler's positive conditioning was made from. `known` is a cache."""
+        for text in texts:
+            if text not in known:
+                known[text] = self._encoded(text)
+            if holds(self._sampling.positive, known[text]):
+                return text
+        return None
 
     def request(self, prompt: str | None = None) -> Request:
         sampling = self._sampling

@@ -10,9 +10,8 @@ import torch
 from comfy import model_sampling, samplers
 from torch import Tensor
 
-from ...core.errors import UnsupportedError, first_line
+from ...core.errors import UnsupportedError
 from ...core.plan import Conditioning
-from .weights import Differentiable
 
 Conds = list[dict[str, Any]]
 
@@ -118,8 +117,7 @@ class Sampling:
         samplers.encode_model_conds(
             self.model.extra_conds, conds, noise, noise.device, "positive", **run
         )
-        if not text.tokens.requires_grad:
-            self._conds[key] = conds
+        self._conds[key] = conds
         return conds
 
     @cached_property
@@ -145,16 +143,6 @@ class Sampling:
         sigmas, options = latents.new_full([len(latents)], sigma), self._uncached_options
         (x0,) = samplers.calc_cond_batch(self.model, [conds], self.whole(latents), sigmas, options)
         return self.flat(x0)
-
-    def x0_with_gradient(self, text: Conditioning, latents: Tensor, sigma: float) -> Tensor:
-        try:
-            with Differentiable():
-                return self.x0(self.conds(text), latents, sigma).clone()
-        except RuntimeError as error:
-            # Out of memory too: ComfyUI leaves no room for a gradient's activations.
-            raise UnsupportedError(
-                f"The denoiser gives no gradients: {first_line(error)}"
-            ) from error
 
     def guider_with(self, text: Conditioning) -> Any:
         guider = copy.copy(self.guider)

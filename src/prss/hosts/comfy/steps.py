@@ -41,11 +41,7 @@ class Rows:
     def x0(self, prompt: Prompt) -> Tensor:
         text = self.encode(prompt) if isinstance(prompt, str) else prompt
         if text not in self.known:
-            with torch.inference_mode():
-                self.load()
-        if text.tokens.requires_grad:
-            return self.sampling.x0_with_gradient(text, self.latents, self.sigma)
-        if text not in self.known:
+            self.load()
             self.known[text] = self.sampling.x0(self.sampling.conds(text), self.latents, self.sigma)
         return self.known[text]
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from comfy import model_management, sampler_helpers
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ...core.conditions import Lora
@@ -86,19 +85,3 @@ class Weights:
             others = [each for each in others if not each.is_clone(wanted)]
             model_management.load_models_gpu([wanted, *others], **self._reserve)
             self._now = wanted
-
-
-class Differentiable(TorchFunctionMode):
-    """ComfyUI loads weights under inference mode, where they can take no part in a gradient."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def plain(tensor: Tensor) -> Tensor:
-            if not tensor.is_inference():
-                return tensor
-            # The same memory, not a copy.
-            place = tensor.storage_offset(), tensor.shape, tensor.stride()
-            empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-            return empty.set_(tensor.untyped_storage(), *place)
-
-        args, kwargs = tree_map_only(Tensor, plain, (args, kwargs or {}))
-        return func(*args, **kwargs)

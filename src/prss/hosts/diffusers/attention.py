@@ -20,7 +20,7 @@ def finest_cross_attention(unet: Any) -> tuple[int, list[Any]]:
     return 0, []
 
 
-def _is_compiled(unet: Any) -> bool:
+def is_compiled(unet: Any) -> bool:
     return any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in unet.modules())
 
 
@@ -58,7 +58,7 @@ def _observe(call: Call, rows: Sequence[Row], ends: Mapping[int, int]) -> tuple[
 
 def run_with_masks(call: Call, rows: Sequence[Row], ends: Mapping[int, int]) -> tuple[Any, Tensor]:
     """The output for `rows`, and a mask for each position in them that `ends` names."""
-    if not _is_compiled(call.module):
+    if not is_compiled(call.module):
         return _observe(call, rows, ends)
     # Hooks never fire in a compiled graph, so the masks cost an eager row each.
     eager = replace(call, module=getattr(call.module, "_orig_mod", call.module))

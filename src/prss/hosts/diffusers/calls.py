@@ -1,7 +1,7 @@
 """One intercepted denoiser call, which can be made again for any rows and any text."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...core.plan import Conditioning
+from .attenuation import attenuated
 from .families import Family
 from .gradients import kept_off_device
 
@@ -94,7 +95,8 @@ class Call:
         """With the row's own values for whatever a conditioning made by hand leaves out."""
         own = self.conditioning(row)
         pooled = own.pooled if text.pooled is None else text.pooled
-        return Conditioning(text.tokens.to(own.tokens), pooled, {**own.extras, **text.extras})
+        extras = {**own.extras, **text.extras}
+        return replace(text, tokens=text.tokens.to(own.tokens), pooled=pooled, extras=extras)
 
     def read(self, output: Any) -> Tensor:
         """The prediction in a denoiser's output, a row for each latent."""
@@ -135,7 +137,8 @@ class Call:
         if self.control:
             arguments |= self._residuals(self.control, rows, latent, time)
         leading = [arguments.pop(name) for name in self.positional]
-        with kept_off_device(self.module):
+        damped = {at: x.attenuation for at, (_, x) in enumerate(rows) if x and x.attenuation}
+        with kept_off_device(self.module), attenuated(self.module, damped):
             # Under CUDA graphs, the next call would write over these tensors.
             return tree_map_only(Tensor, Tensor.clone, self.module(*leading, **arguments))
 

@@ -23,7 +23,8 @@ from ...core.reports import Step
 from ...datasets.images import UnreadableImage, is_blank, read_fitted
 from . import tokens
 from .adapters import weakened
-from .attention import finest_cross_attention
+from .attention import finest_cross_attention, is_compiled
+from .attenuation import early_cross_attention
 from .calls import Call
 from .codec import Codec
 from .estimates import restored, steered
@@ -73,6 +74,12 @@ class DiffusersHost:
     @property
     def reads_attention(self) -> bool:
         return bool(finest_cross_attention(self.pipeline.denoiser)[1])
+
+    @property
+    def attenuates(self) -> bool:
+        """Hooks never fire in a compiled graph, nor on projections that were fused."""
+        layers = early_cross_attention(unet := self.pipeline.denoiser)
+        return bool(layers) and not (is_compiled(unet) or any(x.fused_projections for x in layers))
 
     @property
     def pads_with_end(self) -> bool:

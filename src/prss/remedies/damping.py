@@ -1,0 +1,55 @@
+"""Blur the encoded prompt. A memorized picture needs its key exactly, and a subject does not.
+
+It needs no text, so it serves `prompt_embeds` and ComfyUI's conditionings.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..core.attempt import Attempt, History
+from ..core.plan import STOCK, Conditioning, Plan
+from ..core.randomness import noise_key, seed_for, seeded
+from .dropping import DROP_WORDS, worth_a_run
+from .watch import Watch, fidelity
+
+# At full strength, each token loses this share of its distance from the empty prompt's, and gets
+# noise of so many times that distance.
+SHRINK, NOISE = 0.35, 0.8
+# One draw at each. The first step shows which of them suit the model.
+STRENGTHS = (0.5, 0.75, *[1.0] * 6, *[1.15] * 8)
+# In deviations above an ordinary first step.
+SCREEN = 1.0
+
+
+def _damped(own: Tensor, empty: Tensor | None, strength: float, noise: Tensor | float) -> Tensor:
+    """Tokens that the empty prompt shares, as the start token is, stay as they are."""
+    centre = own.mean(-2, True) if empty is None or empty.shape != own.shape else empty.to(own)
+    away = (own - centre).float()
+    distances = away.square().mean(-1, True).sqrt()
+    return (own + strength * (NOISE * distances * noise - SHRINK * away)).to(own)
+
+
+def damped(prompt: Conditioning, empty: Conditioning, strength: float, seed: int) -> Conditioning:
+    noise = torch.randn(prompt.tokens.shape, generator=seeded([seed])[0]).to(prompt.tokens.device)
+    tokens = _damped(prompt.tokens, empty.tokens, strength, noise)
+    # One vector has no neighbours to average its noise away.
+    pooled = None if prompt.pooled is None else _damped(prompt.pooled, empty.pooled, strength, 0)
+    return replace(prompt, tokens=tokens, pooled=pooled, texts={})
+
+
+def damped_prompts(attempt: Attempt, history: History) -> Iterator[Plan]:
+    """Gentlest first, those whose first step looks ordinary and still points the prompt's way.
+
+    Where words were dropped already, what is left of the prompt needs less damping.
+    """
+    first, plans = attempt.first, (each.plan for each in reversed(history.rejected))
+    base = next((plan for plan in plans if plan.applied == DROP_WORDS), STOCK)
+    for number, strength in enumerate(STRENGTHS):
+        seed = seed_for("damping", noise_key(first.latent), number)
+        text = damped(base.conditioning or first.prompt, first.encode(""), strength, seed)
+        ordinary = attempt.score(text) <= worth_a_run(attempt, SCREEN)
+        if ordinary and fidelity(attempt, text) >= Watch.fidelity:
+            yield Plan("damp-prompt", text, base.prompt)

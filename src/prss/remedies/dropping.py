@@ -1,0 +1,102 @@
+"""Leave out the words that only serve as a key to the memorized picture.
+
+Omission and gradients blame the subject's own words most, since those are part of the key too.
+What tells them apart is that the model draws something for them when they stand alone.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
+from math import inf
+
+from ..core.attempt import Attempt, History
+from ..core.plan import Plan
+from .search import reworded
+from .watch import first_step_at, has_profile
+
+DROP_WORDS = "drop-words"
+# Words ask for nothing if, alone, they pull less than this share of what an ordinary prompt does.
+QUIET = 0.25
+# The first try keeps phrases of so many words whole.
+PHRASE = 3
+# The most model evaluations to spend on a prompt's parts.
+MAX_TESTS = 16
+# In deviations above an ordinary first step.
+SCREEN = 2.3
+# They draw nothing alone, but a prompt without them asks for the opposite.
+_NEGATION = re.compile(r"no|not|non|never|without|\w+n't", re.IGNORECASE)
+
+
+def worth_a_run(attempt: Attempt, deviations: float) -> float:
+    """The highest m of a substitute. Some subjects pull hard in any wording, so half will do."""
+    return max(first_step_at(attempt, deviations), attempt.score() / 2)
+
+
+def _halves(span: range) -> tuple[range, range]:
+    return span[: len(span) // 2], span[len(span) // 2 :]
+
+
+def quiet_words(count: int, is_quiet: Callable[[range], bool]) -> Iterator[set[int]]:
+    """The places of the quiet words, by halving: first to within a short phrase, then exactly."""
+    loud, quiet, tested = [range(count)], set[int](), dict[range, bool]()
+
+    def passes(span: range) -> bool:
+        if span not in tested and len(tested) < MAX_TESTS:
+            tested[span] = is_quiet(span)
+        return tested.get(span, False)
+
+    def halve_to(longest: int) -> None:
+        while len(tested) < MAX_TESTS and len(span := max(loud, key=len)) > longest:
+            # Where one half is quiet, the other is taken for loud, and needs no test.
+            mute = next(filter(passes, _halves(span)), None)
+            quiet.update(mute or ())
+            loud[:] = [x for x in (*loud, *_halves(span)) if x not in (span, mute)]
+
+    halve_to(PHRASE)
+    yield set(quiet)
+    halve_to(1)
+    # That guess is wrong for a key, whose words are loud only together.
+    yield quiet.union(*filter(passes, loud))
+
+
+def without(prompt: str, quiet: Collection[int], keep: Sequence[str]) -> str:
+    """The prompt less the words at these places, but for negations and the phrases in `keep`."""
+    words = list(re.finditer(r"\S+", prompt))
+    marked = [x.span() for each in keep for x in re.finditer(re.escape(each), prompt, re.I)]
+
+    def stays(at: int, word: re.Match[str]) -> bool:
+        governed = range(at + 1, min(at + 3, len(words)))
+        negates = _NEGATION.fullmatch(word[0]) and any(x not in quiet for x in governed)
+        is_marked = any(start < word.end() and word.start() < end for start, end in marked)
+        return at not in quiet or bool(negates) or is_marked
+
+    return " ".join(word[0] for at, word in enumerate(words) if stays(at, word))
+
+
+def dropped_words(attempt: Attempt, history: History) -> Iterator[Plan]:
+    """The prompt less ever more of its quiet words."""
+    if len(words := (prompt := attempt.prompt or "").split()) < 2:
+        return
+
+    @cache
+    def pull(span: range) -> float:
+        return attempt.score(attempt.first.encode(" ".join(words[at] for at in span)))
+
+    if has_profile(attempt):
+        ordinary, screen = first_step_at(attempt, 0), worth_a_run(attempt, SCREEN)
+    else:
+        # A memorized prompt pulls about twice as hard as an ordinary one, or more.
+        louder = max(map(pull, _halves(range(len(words)))))
+        ordinary, screen = min(attempt.score() / 2, louder), inf
+    last = " ".join(words)
+    for quiet in quiet_words(len(words), lambda span: pull(span) < QUIET * ordinary):
+        if (text := without(prompt, quiet, history.keep)) in ("", last):
+            continue
+        # A second prompt may hold the key too.
+        last, gone = text, {*words} - {*text.split()}
+        texts = {
+            name: text if own == prompt else " ".join(x for x in own.split() if x not in gone)
+            for name, own in attempt.request.texts[attempt.image].items()
+        }
+        if attempt.score(conditioning := attempt.host.encode(attempt.request, texts)) <= screen:
+            yield reworded(DROP_WORDS, text, conditioning, None)
