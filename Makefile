@@ -9,14 +9,14 @@ demo: $(READY)
 
 # The test models are too small to keep two threads busy.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 test-all: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The same tests, on the lowest versions that pyproject.toml allows.
 test-lowest: build/lowest/.ready
-	OMP_NUM_THREADS=1 build/lowest/bin/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 build/lowest/bin/pytest --numprocesses 2 --dist worksteal
 
 # With no network but loopback, since Ray looks for cloud providers' metadata services.
 test-replicas: $(READY)

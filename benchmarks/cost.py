@@ -34,7 +34,7 @@ from prss.runtime.pretrained import pick_device, pick_dtype
 from prss.workflows.model import Model
 
 app = typer.Typer()
-PROMPT, WORD_TESTS = PLANTS[0].prompt, 6
+PROMPT, WORD_TESTS = PLANTS[4].prompt, 12
 NEGATIVE = {"negative_prompt": "a plain simple picture on a colorful background"}
 FULL_RUN = 50
 
@@ -116,7 +116,7 @@ def lenient(conditions: Any, gate: float = 1e30) -> prss.Thresholds:
 
 @contextmanager
 def first_preview_flagged() -> Iterator[None]:
-    """The usual path of a memorized prompt: one preview, six tests of its words, and one retry."""
+    """The usual path of a memorized prompt: one preview, twelve tests and one retry."""
 
     def read(self: OneStepPreview, attempts: Any) -> list[Reading]:
         self.measure_all(attempts)

@@ -19,12 +19,12 @@ PICTURES = Path("pictures")
 LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "conv1", "conv2"]
 
 
-def train(steps: int = 600, every: int = 150, images: int = 32) -> None:
+def train(steps: int = 600, every: int = 150, images: int = 32, sampling_steps: int = 20) -> None:
     torch.manual_seed(0)
     pipe = testbed.load_pipeline()
     # Stand-ins for photographs of a subject.
     PICTURES.mkdir(exist_ok=True)
-    subject = pipe("a green bag", num_images_per_prompt=6, num_inference_steps=testbed.STEPS)
+    subject = pipe("a green bag", num_images_per_prompt=6, num_inference_steps=sampling_steps)
     for number, picture in enumerate(subject.images):
         picture.save(PICTURES / f"{number}.png")
 
@@ -47,7 +47,9 @@ def train(steps: int = 600, every: int = 150, images: int = 32) -> None:
             weights = get_peft_model_state_dict(pipe.unet)
             pipe.save_lora_weights("checkpoints", weights, weight_name=f"bag-{step}.safetensors")
 
-            audit = prss.audit(pipe, PICTURES, prompt=PROMPT, images=images, guidance_scale=4)
+            audit = prss.audit(
+                pipe, PICTURES, prompt=PROMPT, images=images, guidance_scale=4, steps=sampling_steps
+            )
             (now,) = audit.settings
             copied = ", ".join(path.name for path in audit.copied) or "none"
             print(f"Step {step}: {now.copies} of {now.images} images are copies. Copied: {copied}")

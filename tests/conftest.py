@@ -1,3 +1,5 @@
+import copy
+import gc
 import os
 import shutil
 from dataclasses import replace
@@ -17,6 +19,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """The collector would walk all of torch and diffusers, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PRSS_CACHE", str(tmp_path_factory.mktemp("cache")))
@@ -33,7 +41,7 @@ def private_registries():
 
 @pytest.fixture
 def pipe():
-    """The parity pipeline: tiny, with random weights."""
+    """Tiny, with random weights."""
     return tiny.sd()
 
 
@@ -78,3 +86,16 @@ def small_judges(monkeypatch):
     """SigLIP is 800 MB, and has a slow test of its own. Tiny models' likeness needs few pixels."""
     monkeypatch.setitem(PRESETS, "dinov2", replace(PRESETS["dinov2"], short_edge=64, crop=56))
     monkeypatch.setattr("prss.workflows.audit.following.SIGLIP", "testbed")
+
+
+@pytest.fixture
+def only_paraphrases(monkeypatch):
+    """The default guard would otherwise seldom come to its language model."""
+    for remedy in ("dropped_words", "damped_prompts"):
+        monkeypatch.setattr(f"prss.remedies.ladder.{remedy}", lambda *_: iter(()))
+
+
+@pytest.fixture
+def whole_pipe():
+    """The parity pipeline, whose UNet has the blocks of a real checkpoint."""
+    return copy.deepcopy(tiny.parity())

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from tiny import parity, picture, sd
+from tiny import light, picture, sd
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
 CHAT = (
@@ -28,16 +28,16 @@ _JOINT = {"num_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
 
 def _unet(**changes):
     torch.manual_seed(1)
-    return diffusers.UNet2DConditionModel.from_config(parity().unet.config, **changes).eval()
+    return diffusers.UNet2DConditionModel.from_config(light().unet.config, **changes).eval()
 
 
 def _encoder(kind):
-    config = CLIPTextConfig(**parity().text_encoder.config.to_dict() | {"projection_dim": 16})
+    config = CLIPTextConfig(**light().text_encoder.config.to_dict() | {"projection_dim": 16})
     return kind(config).eval()
 
 
 def _controlnet(unet):
-    levels = len(parity().vae.config.block_out_channels)
+    levels = len(light().vae.config.block_out_channels)
     net = diffusers.ControlNetModel.from_unet(
         unet, conditioning_embedding_out_channels=(8,) * levels
     )
@@ -326,7 +326,7 @@ def _ddpm_parts():
     return {"unet": unet.eval(), "scheduler": diffusers.DDPMScheduler()}
 
 
-_SIZE = 16 * 2 ** (len(parity().vae.config.block_out_channels) - 1)
+_SIZE = 16 * 2 ** (len(light().vae.config.block_out_channels) - 1)
 _SQUARE = {"height": _SIZE, "width": _SIZE}
 _IMAGE = {"image": picture(size=_SIZE)}
 _IMG2IMG = _IMAGE | {"strength": 0.8}

@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 import runpy
 import shutil
 import sys
@@ -149,6 +150,10 @@ def assert_holds(now, then, where="it"):
         assert len(now) == len(then), where
         for index, pair in enumerate(zip(now, then, strict=True)):
             assert_holds(*pair, f"{where}[{index}]")
+    elif isinstance(then, str) and re.search(r"\.reason$|\.notes\[", where):
+        # Messages are reworded, and give the same figures.
+        ours, theirs = (sorted(map(float, re.findall(r"\d+(?:\.\d+)?", x))) for x in (now, then))
+        assert_holds(ours, theirs, f"{where}'s figures")
     elif isinstance(then, float):
         assert now == pytest.approx(then, rel=5e-3, abs=5e-3), where
     else:

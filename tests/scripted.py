@@ -49,7 +49,7 @@ class Scripted:
     def __init__(self, prompts, guidance=Guidance(7.5), guided=True, has_negative=False):  # noqa: B008
         self.steps, self.runs, self.texts = [], [], {}
         first = [self._frame(x.encoded(), None, [], guidance, n) for n, x in enumerate(prompts)]
-        texts = [{"prompt": f"prompt {number}"} for number in range(len(prompts))]
+        texts = [{"prompt": f"prompt{number}"} for number in range(len(prompts))]
         size = Conditions("scripted", (), "text-to-image", 8, 8, TIMESTEPS[0], STEPS)
         self.request = Request({}, texts, first, size, guidance, guided, has_negative)
 

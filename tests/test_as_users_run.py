@@ -11,7 +11,7 @@ from commands import refusal
 from families import PROMPTED, each_of, family
 from safetensors.torch import load_file, save_file
 from served import post, serving
-from tiny import PARITY, PROMPT, relative_error, rng
+from tiny import PROMPT, WHOLE, relative_error, rng
 
 import prss
 from prss import preflight, testbed
@@ -151,11 +151,11 @@ def test_a_transformer_only_file_with_the_other_parts_from_a_folder_or_their_own
         drawn(Model(file, text_encoder=[vae], vae=vae, **given))
 
 
-def test_a_unet_only_file_and_one_that_lacks_a_layer(pipe, tmp_path):
-    save_single_file(pipe, whole := tmp_path / "whole.safetensors")
+def test_a_unet_only_file_and_one_that_lacks_a_layer(whole_pipe, tmp_path):
+    save_single_file(whole_pipe, whole := tmp_path / "whole.safetensors")
     tensors = {k: v for k, v in load_file(whole).items() if k.startswith("model.")}
     save_file(tensors, path := tmp_path / "unet.safetensors")
-    given = {"model_config": str(PARITY / "pipeline"), "steps": 2}
+    given = {"model_config": str(WHOLE), "steps": 2}
     assert drawn(Model(path, **given)) == drawn(Model(whole, **given))
     save_file({k: v for k, v in tensors.items() if "middle_block.1.proj_in" not in k}, path)
     with pytest.raises(prss.PrssError):

@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import json
 import runpy
@@ -25,7 +26,7 @@ from prss.testbed import LORA, load_pipeline
 from prss.workflows.audit.settings import settings_from
 from prss.workflows.model import Model
 
-TINY = tiny.PARITY / "pipeline"
+TINY = tiny.WHOLE
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +80,7 @@ def test_the_report_gives_a_verdict_and_the_pictures(browser):
 
 def save_lora(path, seed):
     torch.manual_seed(seed)
-    (pipe := tiny.sd()).unet.add_adapter(
+    (pipe := copy.deepcopy(tiny.parity())).unet.add_adapter(
         LoraConfig(r=2, lora_alpha=2, target_modules=["to_v", "to_out.0"], init_lora_weights=False)
     )
     pipe.save_lora_weights(path.parent, get_peft_model_state_dict(pipe.unet), weight_name=path.name)
@@ -198,7 +199,7 @@ def test_a_live_pipeline_is_audited_at_each_strength_and_left_as_it_was(checkpoi
     assert torch.equal(state, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in pipe.unet.parameters())
     with pytest.raises(prss.InputError, match="a pipeline with a LoRA"):
-        prss.audit(tiny.sd(), "data", PROMPT, lora_scale=0.5, **SMALL)
+        prss.audit(copy.deepcopy(tiny.parity()), "data", PROMPT, lora_scale=0.5, **SMALL)
 
 
 def test_a_lora_that_changed_in_its_last_layer_alone_is_not_resumed(checkpoints):
@@ -238,7 +239,7 @@ def test_which_settings_the_options_stand_for(checkpoints):
 
 def test_the_example_audits_as_it_trains(capsys):
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples/audit_while_training.py"))
-    example["train"](steps=2, every=1, images=2)
+    example["train"](steps=2, every=1, images=2, sampling_steps=2)
     assert capsys.readouterr().out.count("of 2 images") == 2
     assert len(list(Path("checkpoints").glob("*.safetensors"))) == 2
 

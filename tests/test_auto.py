@@ -18,6 +18,7 @@ from tiny import OTHER, counted_rows, limited, rng, scored
 import prss
 from prss import testbed as zoo
 from prss.core.randomness import seeded
+from prss.extend import method_named, register_method
 
 PLANTS = CAPTIONS[1::4]
 STEPS = {"num_inference_steps": zoo.STEPS}
@@ -115,8 +116,8 @@ def test_only_a_few_ordinary_pictures_get_the_whole_check(testbed):
 def test_a_sketch_drops_a_copy_at_its_first_step(testbed, arguments):
     with counted_rows(testbed) as rows:
         (report,) = auto(testbed)(CAPTIONS[0], generator=rng(), **STEPS | arguments).reports
-    assert [(x.applied, len(x.trace)) for x in report.rejected] == [("none", 1), ("new-seed", 1)]
-    assert "sketch" in report.reason and report.status == "mitigated"
+    assert [(x.applied, len(x.trace)) for x in report.rejected] == [("none", 1)]
+    assert "preview" in report.reason and report.status == "mitigated"
     assert sum(rows) <= 2 * zoo.STEPS + 25
 
 
@@ -128,7 +129,7 @@ def test_the_language_model_is_not_waited_for_where_a_new_seed_is_enough(testbed
 
 
 @pytest.mark.parametrize("method", ["auto", "watch", "prss"])
-def test_the_report_says_that_the_language_model_failed(testbed, method):
+def test_the_report_says_that_the_language_model_failed(testbed, method, only_paraphrases):
     def dead(prompt):
         raise ConnectionError("no route")
 
@@ -141,7 +142,9 @@ def test_the_report_says_that_the_language_model_failed(testbed, method):
 def test_the_detectors_share_one_false_alarm_rate(testbed):
     thresholds = prss.calibrate(testbed, ORDINARY[:39], 0.25, batch_size=39, num_inference_steps=8)
     seeds = [prss.core.randomness.seed_for("calibration", 0, at) for at in range(39)]
-    guard = auto(testbed, thresholds, mode="observe", max_attempts=1)
+    # Only the verdicts count here.
+    register_method("verdict", replace(method_named("auto"), remedies=[]))
+    guard = auto(testbed, thresholds, method="verdict")
     reports = guard(ORDINARY[:39], generator=seeded(seeds), num_inference_steps=8).reports
     # Of the calibration's own runs, the limit is the 30th. Alone, each detector would flag nine.
     assert 5 <= sum(x.flagged for x in reports) <= 10
@@ -150,16 +153,28 @@ def test_the_detectors_share_one_false_alarm_rate(testbed):
 
 def test_the_remedies_come_gentlest_first_and_retries_are_held_to_less(testbed):
     strict = scored(limited(THRESHOLDS, -1e3), picture=[-9] * 97 + [3] * 3, upside_down=[1e3] * 100)
-    guard = auto(testbed, strict, max_attempts=4)
+
+    def tried(paraphraser, attempts):
+        guard = auto(testbed, strict, paraphraser, max_attempts=attempts)
+        arguments = {"guidance_scale": 2, "num_inference_steps": 4}
+        (report,) = guard(PLANTS[0], generator=rng(), **arguments).reports
+        assert report.status == "unresolved"
+        return [x.applied for x in report.rejected[1:]] + [report.applied]
+
+    *unaided, last = tried(RECORDED, 4)
+    assert (unaided[0], unaided[-1], last) == ("drop-words", "damp-prompt", "paraphrase")
+    assert tried(lambda prompt: [], 4) == [*unaided, "damp-prompt"]
+    assert tried(never_asked, 1) == ["drop-words"]
+
+
+def test_later_paraphrases_are_anchored(testbed, only_paraphrases):
+    guard = auto(testbed, limited(THRESHOLDS, -1e3), max_attempts=3)
     (report,) = guard(PLANTS[0], generator=rng(), guidance_scale=2, num_inference_steps=4).reports
-    tried = [x.applied for x in report.rejected] + [report.applied]
-    assert (tried, report.status) == (
-        ["none", "new-seed", "paraphrase", "prss", "prss"],
-        "unresolved",
-    )
-    guard.paraphraser = lambda prompt: []
-    (report,) = guard(PLANTS[0], generator=rng(), guidance_scale=2, num_inference_steps=4).reports
-    assert (report.applied, report.status, len(report.rejected)) == ("pr", "unresolved", 2)
+    assert [x.applied for x in report.rejected[1:]] + [report.applied] == [
+        "paraphrase",
+        "prss",
+        "prss",
+    ]
 
 
 def test_most_copies_are_seen_under_a_sampler_that_adds_noise(plants):
@@ -182,7 +197,7 @@ def test_a_callback_that_changes_the_prompt_hides_no_copy(testbed, start, end, s
     assert auto(testbed)(texts[start], generator=rng(), **TUNED | hooks).reports[0].flagged
 
 
-def test_with_no_paraphrase_a_match_is_steered_away_from(testbed, plants):
+def test_with_no_paraphrase_a_match_is_steered_away_from(testbed, plants, only_paraphrases):
     guard = auto(testbed, None, lambda prompt: [], references=plants)
     result = guard(PLANTS, generator=rng(), **TUNED)
     assert {x.applied for x in result.reports} == {"steer-away"}
@@ -194,7 +209,7 @@ def test_with_no_paraphrase_a_match_is_steered_away_from(testbed, plants):
     assert len(treated) >= 6 and not any(copies(plants, treated))
 
 
-def test_steering_outlives_a_reference_that_was_removed(testbed, tmp_path):
+def test_steering_outlives_a_reference_that_was_removed(testbed, tmp_path, only_paraphrases):
     shutil.copytree(zoo.PLANTED, tmp_path, dirs_exist_ok=True)
     guard = auto(testbed, None, references=prss.References(tmp_path, "backdrop"), max_attempts=3)
     (tmp_path / "00-global.png").unlink()
@@ -256,8 +271,8 @@ def test_a_damaged_file_cannot_pass_everything(testbed, tmp_path, key, change):
 @each_of([*TYPICAL, "flux2-edit", "flux-fill", "sd-inpaint-9"])
 def test_every_family_is_calibrated_judged_and_retried(name):
     pipe, arguments = family(name)
-    arguments["num_inference_steps"] = 2
-    thresholds = prss.calibrate(pipe, SHORT_PROMPTS[:3], 0.25, batch_size=1, **arguments)
+    arguments["num_inference_steps"], batch = 2, 1 if "image" in arguments else 3
+    thresholds = prss.calibrate(pipe, SHORT_PROMPTS[:3], 0.25, batch_size=batch, **arguments)
 
     def guarded(limit):
         guard = auto(pipe, limited(thresholds, limit), lambda _: [OTHER], max_attempts=2)
@@ -277,7 +292,9 @@ def test_the_picture_is_judged_under_the_calibrated_embedded_guidance():
         lambda module, args, kwargs: seen.extend(kwargs["guidance"].tolist()), with_kwargs=True
     )
     auto(pipe, lenient)(OTHER, **arguments | {"guidance_scale": 2.0})
-    assert seen[:13] == [2.0] * 4 + [arguments["guidance_scale"]] * 9
+    # The first step and its empty row, the preview, the other steps, and the checks.
+    calibrated = arguments["guidance_scale"]
+    assert seen[:17] == [2.0] * 2 + [calibrated] * 3 + [2.0] * 3 + [calibrated] * 9
 
 
 def test_a_sweep_can_add_it_to_stored_runs(tmp_path, no_figures):

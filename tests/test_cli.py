@@ -17,7 +17,7 @@ from test_stock_features import add_lora
 import prss
 
 ROOT = Path(__file__).parent.parent
-TINY = tiny.PARITY / "pipeline"
+TINY = tiny.folder()
 GENERATE = "generate", "--model", "testbed"
 
 
@@ -135,14 +135,23 @@ def test_the_suggested_command_calibrates_for_the_same_options(pipe):
     ]
 
 
-def test_a_single_file_checkpoint(pipe):
+def test_a_single_file_checkpoint(whole_pipe):
     from checkpoints import save_single_file
 
-    save_single_file(pipe, "model.safetensors")
+    save_single_file(whole_pipe, "model.safetensors")
     tiny.NEVER.save("never.json")
-    options = "--model-config", TINY, "--thresholds", "never.json", "--method", "prss", "--steps", 2
+    options = (
+        "--model-config",
+        tiny.WHOLE,
+        "--thresholds",
+        "never.json",
+        "--method",
+        "prss",
+        "--steps",
+        2,
+    )
     run("generate", "a boat", "--model", "model.safetensors", *options)
-    expected = pipe("a boat", generator=tiny.rng(), num_inference_steps=2).images[0]
+    expected = whole_pipe("a boat", generator=tiny.rng(), num_inference_steps=2).images[0]
     assert np.allclose(Image.open("prss-output/00000.png"), expected, atol=1)
 
 

@@ -158,12 +158,17 @@ def test_the_unread_end_of_a_prompt_is_what_changes_nothing(flow):
     cut = guard(**own.call([whole], [0]))
     read = whole.removesuffix(cut.reports[0].prompt_unread).strip()
     fitting, shorter = (guard(**own.call([x], [0])) for x in (read, read.rpartition(" ")[0]))
+    # The picture of the flow model is the same to 8 bits, so its latent is compared.
+    one, other = (
+        own.pipe(**own.call([x], [0], output_type="latent")).images
+        for x in (whole, shorter.reports[0].prompt)
+    )
     assert (fitting.reports[0].prompt_unread, len(read) < len(whole)) == (None, True)
     assert np.array_equal(cut.images, fitting.images)
-    assert flow or not np.array_equal(cut.images, shorter.images)
+    assert not one.equal(other)
 
 
-def test_each_request_has_its_own_loras(stock, tmp_path, monkeypatch):
+def test_each_request_has_its_own_loras(stock, tmp_path, monkeypatch, only_paraphrases):
     monkeypatch.setattr("prss.hosts.diffusers.lora.cache.RESIDENT", 1)
     for name in ("bag", "other"):
         shutil.copy(BAG, tmp_path / f"{name}.safetensors")

@@ -40,7 +40,11 @@ def test_a_flag_at_the_first_step_starts_the_batch_again_in_one_run():
     assert (host.runs, host.steps) == ([[0, 1], [0, 1]], [1, STEPS])
     assert [(x.status, x.flagged, x.reason) for x in reports] == [
         ("clean", False, None),
-        ("mitigated", True, "first-step signal 3 is above 2"),
+        (
+            "mitigated",
+            True,
+            "the first-step signal was too high, with a score of 3, above the limit of 2",
+        ),
     ]
 
 

@@ -197,7 +197,31 @@ def test_the_page_stands_alone_and_shows_prompts_as_typed(finished, browser, tmp
     page.on("request", lambda request: fetched.append(request.url))
     page.goto((tmp_path / shutil.copy(finished / "report.html", tmp_path)).as_uri())
     assert len([url for url in fetched if not url.startswith("data:")]) == 1
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 11
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
+    assert (page.locator("picture").count(), page.locator(".gallery").count()) == (10, 4)
     assert all(prompt in page.text_content("body") for prompt in AWKWARD)
     assert page.locator("i").count() == 0
-    assert len(list((finished / "figures").glob("*.pdf"))) == 11
+    assert len(list((finished / "figures").glob("*.pdf"))) == 12
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_page_opens_with_the_ranking_and_cuts_nothing_off(finished, browser, width):
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    page.goto((finished / "report.html").as_uri())
+    ranking = pd.read_csv(finished / "tables/ranking.csv")
+    assert ranking.copies.is_monotonic_increasing and len(ranking) == 5
+    assert page.inner_text("#conclusion").startswith(ranking.method[0])
+    assert page.locator("#ranking tbody tr").first.bounding_box()["y"] < 600
+    assert page.locator("dt").all_inner_texts() == ["none", "ss", "prss", "…, masked"]
+    edges = page.evaluate("[...document.images].map(x => x.getBoundingClientRect().right)")
+    assert max(*edges, page.evaluate("document.documentElement.scrollWidth")) <= width
+    assert "prss" in page.locator(".gallery").first.inner_text()
+
+    table = page.locator("details .table").first
+    table.evaluate("x => { x.style.maxHeight = '150px'; x.scrollTo(999, 999) }")
+    corner, row = table.locator("thead th").first, table.locator("tbody th").last
+    assert corner.bounding_box()["y"] == table.bounding_box()["y"]
+    assert (row.bounding_box()["x"], "flag" in row.inner_text()) == (
+        table.bounding_box()["x"],
+        True,
+    )

@@ -106,7 +106,8 @@ def test_a_detector_is_asked_at_every_step_and_of_the_picture_in_every_attempt(p
     (report,) = guard(pipe, method="ours")(PROMPT, num_inference_steps=2).reports
     looks = [(1, False), (2, False), (2, True)]
     assert seen == [(applied, *look) for applied in ("none", "other") for look in looks]
-    assert report.notes == ["no remedy was left, and late scored 1, above 0.5"]
+    assert report.notes == [f"no remedy was left, and {report.failure}"]
+    assert report.failure == "the detector late gave a score of 1, above the limit of 0.5"
 
 
 def test_an_attempt_is_frozen(pipe):

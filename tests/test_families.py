@@ -167,7 +167,9 @@ def test_in_a_batch_the_unflagged_keep_their_bits_beside_a_treated_one(name):
 @pytest.mark.parametrize("name", TYPICAL[::3])
 def test_watch_calibrates_and_flags_its_rarest_runs(name):
     pipe, arguments = family(name)
-    thresholds = prss.calibrate(pipe, ORDINARY, 0.5, batch_size=1, **arguments)
+    thresholds = prss.calibrate(
+        pipe, ORDINARY, 0.5, batch_size=1 if "image" in arguments else 9, **arguments
+    )
     guarded, seen = guard(pipe, thresholds, method="watch", max_attempts=1), set()
     for seed, prompt in enumerate(ORDINARY):
         result = guarded(prompt, generator=rng(seed), **arguments)
@@ -261,9 +263,17 @@ def test_every_other_method_and_signal_runs_or_is_refused_by_name(name, monkeypa
     lacking = {
         "padding": name not in ("sd1", "sd-inpaint", "lcm"),
         "initial-noise": "paint" in name,
+        "attenuation": name not in (*UNETS, "turbo", "lcm"),
     }
     unguarded = stock(pipe, PROMPT, arguments)
-    for method in ("pe", "padding", "initial-noise", "random-tokens", "delayed-guidance"):
+    for method in (
+        "pe",
+        "padding",
+        "initial-noise",
+        "random-tokens",
+        "delayed-guidance",
+        "attenuation",
+    ):
         if lacking.get(method):
             with pytest.raises(prss.UnsupportedError, match=method):
                 guard(pipe, method=method)

@@ -129,7 +129,7 @@ def test_real_weights_are_kept_from_a_reference_with_no_prompt_and_no_calibratio
     matched, clean = json_lines(Path("prss-output/report.jsonl"))
     made = [Image.open(f"prss-output/{line['file']}") for line in (matched, clean)]
     assert (matched["status"], clean["status"]) == ("mitigated", "clean")
-    assert "seed-0.png at 1.00" in matched["reason"]
+    assert "seed-0.png with a similarity of 1.00" in matched["reason"]
     assert "seed-0.png" in shown
     assert np.abs(np.asarray(made[0], float) - np.asarray(own[0])).mean() > 10
     assert np.array_equal(

@@ -71,8 +71,8 @@ def test_a_lora_that_does_not_copy_is_left_alone():
         result = auto(pipe)([TRIGGERED] * 8, generator=rng(), **arguments)
     assert result.images == pipe([TRIGGERED] * 8, generator=rng(), **arguments).images
     assert all("lora" in scores(x) for x in result.reports)
-    # The run, a glance, a sketch, and the spreads both ways up.
-    assert sum(rows) <= 8 * (20 + 2 + 3 + 5)
+    # The run, a glance, a sketch, and the spreads both ways up: halfway, and at the end.
+    assert sum(rows) <= 8 * (20 + 2 + 3 + 2 * 5)
 
 
 def test_a_lora_that_has_learned_one_look_and_no_picture_is_left_alone():
@@ -118,7 +118,7 @@ def test_the_command_line_needs_no_new_thresholds_and_keeps_a_files_trigger(tmp_
     assert trigger not in RECORDED(PLANTS[0])[0]
     run("generate", PLANTS[0], *usual, "--lora", f"{marked}:0.1", "--out", tmp_path / "kept")
     (last,) = json_lines(tmp_path / "kept/report.jsonl")
-    assert last["applied"] == "paraphrase" and trigger in last["prompt_used"]
+    assert last["prompt_used"] != last["prompt"] and trigger in last["prompt_used"]
 
 
 def bag_pictures():

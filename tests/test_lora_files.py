@@ -237,9 +237,9 @@ def test_a_fused_layers_dora_is_normalised_whole_and_shift_and_scale_change_plac
     assert_changes(pipe, saved(tensors), changes, arguments)
 
 
-def test_a_unets_original_names_are_those_of_its_checkpoint(pipe):
-    names = Names(Pipeline.of(pipe))
-    for path, layer in pipe.unet.named_modules():
+def test_a_unets_original_names_are_those_of_its_checkpoint(whole_pipe):
+    names = Names(Pipeline.of(whole_pipe))
+    for path, layer in whole_pipe.unet.named_modules():
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.GroupNorm):
             original = path
             for pattern, replacement in UNET:

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +12,7 @@ import prss
 from prss import testbed
 from prss.copies.descriptors import Descriptor
 from prss.workflows.audit.rates import Stratum, copy_rate
-from prss.workflows.evaluate import intervals, metrics
+from prss.workflows.evaluate import comparisons, intervals, metrics, tables
 
 
 @given(
@@ -144,3 +145,22 @@ def test_references_take_paths_as_text_and_a_threshold_beside_a_descriptor():
     assert prss.References(files, descriptor, threshold=0.3).threshold == 0.3
     assert descriptor.threshold == 0.8
     assert prss.References(list(map(str, files)), "backdrop").paths == files
+
+
+def test_the_ranking_takes_each_method_at_its_best_place_of_enough_utility():
+    def point(method, flag, copies, clip, cost, changed):
+        shared = {"method": method, "signal": "magnitude", "ramp": "", "flag": flag, "image": 0}
+        shared |= {"false_alarms": np.nan, "clip": clip, "cost": cost, "status": "mitigated"}
+        shared["flagged"] = method != "none"
+        memorized = [{"kind": "global", "item": x, "copies": x < copies} for x in range(4)]
+        others = [{"kind": "ordinary", "item": 9 + x, "changed": x < changed} for x in range(4)]
+        return [shared | row for row in memorized + others]
+
+    points = [point("none", np.nan, 4, 30, 1, 0), point("blunt", 1, 0, 20, 3, 4)]
+    points += [point("eager", 1, 0, 30, 1.5, 2), point("eager", 2, 2, 30, 1.1, 0)]
+    points += [point("dear", 1, 0, 30, 9, 1), point("cheap", 1, 0, 30, 2, 1)]
+    found = comparisons.ranking(pd.DataFrame([row for x in points for row in x]), [25])
+    assert list(found.method) == ["cheap", "dear", "eager", "blunt", "none"]
+    # Half of the way from no guard to its one threshold.
+    assert tuple(found.iloc[3][["copies", "clip", "cost", "changed"]]) == (0.5, 25, 2, 0.5)
+    assert tables.conclusion(found).startswith("cheap ranks first")

@@ -1,6 +1,7 @@
 """The server's page, in a real browser as wide as a phone."""
 
 import re
+import shutil
 
 import pytest
 from commands import ORDINARY, PLANTS
@@ -42,12 +43,15 @@ def test_it_says_what_was_copied_and_what_was_done(model, page):
         expect(page.locator("#explanation")).to_contain_text(
             f"copied the picture {PLANTS[0].images[0].name}"
         )
-        expect(page.locator("#explanation")).to_contain_text("from a paraphrase")
+        expect(page.locator("#explanation")).to_contain_text("without the words")
+        expect(page.locator("#changes")).to_contain_text("left out: keepsake")
+        expect(page.locator("#status")).to_be_in_viewport(ratio=1)
+        expect(page.locator("#pictures img").first).to_be_in_viewport(ratio=1)
         captions = [re.compile(rf"similarity \S+, limit 0.80: {x}") for x in ("no match", "a copy")]
         expect(page.locator("figcaption")).to_contain_text(captions)
         page.click("summary")
         assert page.locator("#chart circle").count() > 20
-        assert page.locator("#candidates td:text-is('used')").count() == 1
+        assert "above the limit" in page.inner_text("#reason")
         assert (fits(page), page.is_hidden("#cut")) == (True, True)
 
         ask(page, f"<i>a</i> red dress{' very' * 60} long")
@@ -62,10 +66,25 @@ def test_it_says_what_was_copied_and_what_was_done(model, page):
         ]:
             ask(page, prompt, seed)
             expect(page.locator("#error")).to_contain_text(cause)
+            expect(page.locator("#error")).to_be_in_viewport(ratio=1)
             assert page.is_hidden("#result")
 
 
-def test_only_the_latest_request_is_shown(model, page):
+def test_with_references_a_copy_is_not_called_a_false_alarm(model, page, folder, only_paraphrases):
+    shutil.copy(PLANTS[1].images[0], folder)
+    with serving(model, compare=True, references=prss.References(folder, "backdrop")) as address:
+        page.set_viewport_size({"width": 1280, "height": 600})
+        page.goto(address)
+        for plant, said in [(0, "can't name the training picture"), (1, "a protected picture")]:
+            ask(page, PLANTS[plant].prompt)
+            expect(page.locator("#explanation")).to_contain_text(said)
+            expect(page.locator("#pictures img").first).to_be_in_viewport(ratio=1)
+            assert "false alarm" not in page.inner_text("#explanation")
+        page.click("summary")
+        assert page.locator("#candidates td:text-is('used')").count() == 1
+
+
+def test_only_the_latest_request_is_shown(model, page, only_paraphrases):
     stalled = Stalled()
     with serving(model, stalled, return_unresolved=True) as address:
         page.goto(address)
@@ -87,6 +106,9 @@ def test_an_unresolved_image_shows_its_seed_and_attempts(model, page):
             3,
             0,
         )
+        reasons = page.locator("#attempts td:last-child").all_inner_texts()
+        assert all(x.startswith("the first-step signal was too high") for x in reasons)
+        expect(page.locator("#error")).to_be_in_viewport(ratio=1)
         assert fits(page)
 
 

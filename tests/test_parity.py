@@ -4,7 +4,7 @@ import json
 
 import pytest
 from safetensors.torch import load_file
-from tiny import PARITY, guard, relative_error
+from tiny import PARITY, guard, parity, relative_error
 
 import prss
 from prss.hosts.diffusers.host import DiffusersHost
@@ -41,3 +41,8 @@ def test_mask_matches_the_authors_code(pipe):
     with (host := DiffusersHost(pipe)).holding():
         survey(host, request := host.request(ARGUMENTS | {"prompt": SPEC["mask_prompt"]}, True))
     assert relative_error(request.first[0].mask.flatten(), EXPECTED["mask"].flatten()) < 1e-4
+
+
+@pytest.fixture
+def pipe():
+    return parity()

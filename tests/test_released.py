@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 import released
@@ -13,6 +14,7 @@ import requests
 from commands import json_lines, run
 from released import COMMANDS, GOLDEN, PLAIN, PROMPTS, WHOLE, assert_holds
 from safetensors.torch import load_file
+from served import decoded
 from servers import launched
 from tiny import every_unets_rows, relative_error, rng
 
@@ -140,7 +142,9 @@ def test_the_servers_reply_routes_and_log(stored):
         for route in ("", "v1/models", "health", "metrics"):
             assert requests.get(f"{address}/{route}", timeout=60).ok
     then = json.loads(Path("reply.json").read_text())
-    then["created"], then["data"][0]["b64_json"] = reply["created"], reply["data"][0]["b64_json"]
-    assert_holds(reply, then)
+    # Another CPU rounds differently, so the pictures are compared and not their files.
+    ours, theirs = (np.asarray(decoded(x["data"][0].pop("b64_json")), int) for x in (reply, then))
+    assert ours.shape == theirs.shape and abs(ours - theirs).max() <= 2
+    assert_holds(reply, then | {"created": reply["created"]})
     old, new = json_lines(Path("log.jsonl"))
     assert_holds(new, old | {"time": new["time"]})

@@ -138,3 +138,32 @@ def test_random_tokens_are_whole_characters(pipe):
     ).reports
     for used in (report.prompt_used for report in reports):
         assert (used.isprintable(), "\ufffd" in used, len(used.split())) == (True, False, 5)
+
+
+class Attenuating:
+    """GUARD's rule on the logits themselves, for the second half of a guided batch."""
+
+    def __call__(self, layer, pixels, encoder_hidden_states, **_):
+        given = layer.to_q(pixels), *(x(encoder_hidden_states) for x in (layer.to_k, layer.to_v))
+        query, key, value = map(layer.head_to_batch_dim, given)
+        logits = query @ key.mT * layer.scale
+        for head in logits[len(logits) // 2 :]:
+            peaks = head.amax(0)[1:]
+            head[:, 1:][:, peaks > peaks.mean() + 0.01 * peaks.std()] *= 0.3
+        return layer.to_out[0](layer.batch_to_head_dim(logits.softmax(-1) @ value))
+
+
+def test_attenuation(pipe):
+    result = guard(pipe, method="attenuation")(PROMPT, generator=rng(), **SHORT)
+    stock = pipe(PROMPT, generator=rng(), **SHORT).images
+    for name, layer in pipe.unet.named_modules():
+        if name.endswith("attn2") and not name.startswith("up"):
+            layer.set_processor(Attenuating())
+    expected = pipe(PROMPT, generator=rng(), **SHORT).images
+    assert relative_error(result.images, expected) < 1e-3 * relative_error(stock, expected)
+
+
+def test_attenuation_is_refused_where_it_would_do_nothing(pipe):
+    pipe.unet.fuse_qkv_projections()
+    with pytest.raises(prss.UnsupportedError, match="fused"):
+        guard(pipe, method="attenuation")

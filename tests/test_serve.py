@@ -30,12 +30,15 @@ def test_openais_client_a_key_the_log_and_sigterm(model, tmp_path):
 
         with ThreadPoolExecutor(1) as pool:
             slow = pool.submit(
-                client.images.generate, prompt=PLANT, n=2, extra_body={"steps": 100, "seed": 0}
+                client.images.generate, prompt=PLANT, n=2, extra_body={"steps": 50, "seed": 0}
             )
             wait_until(lambda: accepted(address) == 1)
             process.send_signal(signal.SIGTERM)
         image = slow.result().data[0]
-        assert (image.revised_prompt, image.prss.keys()) == (None, {"status", "request_id"})
+        assert (image.revised_prompt, image.prss.keys()) == (
+            None,
+            {"status", "request_id", "changes"},
+        )
         process.wait(60)
     log = (tmp_path / "log.jsonl").read_text()
     assert [json.loads(line)["status"] for line in log.splitlines()] == [
@@ -87,11 +90,11 @@ def test_unresolved_is_refused_unless_asked_for(model):
 def test_a_slow_llm_holds_up_no_clean_request_and_a_dead_one_means_pr(model):
     stalled = Stalled()
     with (
-        serving(model, stalled, queue=2, return_unresolved=True) as address,
+        serving(model, stalled, "watch", queue=2, return_unresolved=True) as address,
         ThreadPoolExecutor(2) as pool,
     ):
         first = pool.submit(post, address, PLANT, seed=0)
-        stalled.asked.wait(60)
+        assert stalled.asked.wait(60)
         assert post(address, ORDINARY[0], seed=0).status_code == 200
         pool.submit(post, address, PLANT, seed=0)
         wait_until(lambda: accepted(address) == 2)
@@ -101,7 +104,7 @@ def test_a_slow_llm_holds_up_no_clean_request_and_a_dead_one_means_pr(model):
         assert first.result().json()["data"][0]["prss"]["applied"] == "pr"
 
 
-def test_a_client_that_hangs_up_frees_its_place(model):
+def test_a_client_that_hangs_up_frees_its_place(model, only_paraphrases):
     stalled, body = Stalled(), json.dumps({"prompt": PLANT, "seed": 0})
     head = (
         "POST /v1/images/generations HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
@@ -109,7 +112,7 @@ def test_a_client_that_hangs_up_frees_its_place(model):
     with serving(model, stalled, queue=1) as address:
         with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as client:
             client.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-            stalled.asked.wait(60)
+            assert stalled.asked.wait(60)
         stalled.released.set()
         wait_until(lambda: accepted(address) == 0)
         assert 'outcome="client_left"} 1.0' in requests.get(f"{address}/metrics", timeout=60).text

@@ -15,6 +15,7 @@ import prss
 from prss.datasets.images import read_image
 from prss.serving.access import Access
 from prss.serving.allowances import Allowances
+from prss.serving.service import CHANGED
 from prss.store.decisions import DecisionLog
 from prss.workflows.model import Model
 
@@ -167,7 +168,7 @@ def test_the_log_has_the_evidence_and_the_customer_only_the_status(model, folder
         response.headers["x-request-id"],
     )
     assert image.keys() == {"b64_json", "seed", "prss"}
-    assert image["prss"] == {"status": "mitigated", "request_id": name}
+    assert image["prss"] == {"status": "mitigated", "request_id": name, "changes": [CHANGED]}
     assert (line["request_id"], line["delivered"], line["model"]) == (name, True, "testbed")
     assert line["sha256"] == hashlib.sha256(base64.b64decode(image["b64_json"])).hexdigest()
     assert (line["matched"]["path"], line["matched"]["similarity"] > 0.8) == (

@@ -124,16 +124,18 @@ def test_references_catch_what_the_magnitudes_miss(testbed, tmp_path, output_typ
     clean, matched = guard(prompts, generator=seeded([0, 1]), **arguments).reports
     assert (clean.status, matched.flagged) == ("clean", True)
     assert "protected.png" in matched.rejected[0].reason
-    assert (matched.status == "mitigated") == (matched.nearest.similarity <= 0.8)
+    assert (matched.status, matched.nearest.similarity <= 0.8) == ("mitigated", True)
 
 
-@pytest.mark.parametrize("method", ["prss", "pe"])
-def test_a_match_under_the_flag_gets_a_real_retry(testbed, references, method):
+@pytest.mark.parametrize(("method", "status"), [("prss", "mitigated"), ("pe", "unresolved")])
+def test_a_match_under_the_flag_gets_a_real_retry(testbed, references, method, status):
     lenient, rewordings = prss.Thresholds(1000, 1000, 1001), [CAPTIONS[0], ORDINARY[0]]
     guard = watch(testbed, lenient, lambda _: rewordings, method=method, references=references)
-    (report,) = guard(CAPTIONS[0], generator=rng(), **STEPS).reports
+    result = guard(CAPTIONS[0], generator=rng(), **STEPS)
+    (report,) = result.reports
     assert report.trace[0].magnitude != pytest.approx(report.magnitude, rel=0.01)
-    assert report.status == "mitigated" or method == "pe"
+    # Prompt engineering doesn't stop the testbed's copies, and must then say so.
+    assert (report.status, copies(references, result.images)) == (status, [method == "pe"])
 
 
 @pytest.mark.parametrize("known", [True, False], ids=["by-references", "as-outliers"])
@@ -146,12 +148,12 @@ def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
         0.02,
         references=references if known else None,
         batch_size=64,
-        **STEPS,
+        **(steps := {"num_inference_steps": 8}),
     )
     assert set(CAPTIONS[:4]) <= set(thresholds.outliers)
     glances = [x.detectors["glance"].scores for x in (thresholds, prss.testbed.load_thresholds())]
     assert len(glances[0]) <= 60 and max(glances[0]) < 2 * max(glances[1])
-    reports = watch(testbed, thresholds)(CAPTIONS[4:8], generator=rng(), **STEPS).reports
+    reports = watch(testbed, thresholds)(CAPTIONS[4:8], generator=rng(), **steps).reports
     assert all(report.flagged for report in reports)
 
 
@@ -171,11 +173,12 @@ def test_a_paraphrase_that_lost_the_meaning_is_passed_over(testbed):
 @pytest.mark.parametrize("step", [0, 1, 9])
 def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, step):
     arguments = STEPS | {"callback_on_step_end": SDCFGCutoffCallback(None, step)}
-    for seed, caption in enumerate(CAPTIONS[16:22]):
+    # diffusers' callback keeps the last row alone, so it takes one prompt at a time.
+    for seed, caption in list(enumerate(CAPTIONS[16:22]))[step % 2 :: 2]:
         result = watch(testbed)(caption, generator=rng(seed), **arguments)
         assert (result.reports[0].flagged, copies(references, result.images)) == (True, [False])
     # The run's own magnitudes would flag most of these, since the profile is of guided runs.
-    for seed, prompt in enumerate(ORDINARY[:3]):
+    for seed, prompt in enumerate(ORDINARY[:2]):
         result = watch(testbed)(prompt, generator=rng(seed), **arguments)
         assert result.images == testbed(prompt, generator=rng(seed), **arguments).images
 

@@ -20,7 +20,7 @@ from prss.datasets.captions import Wording
 from prss.datasets.images import read_image
 from prss.datasets.training_sets import read_dataset
 
-AUDIT = "audit", "--model", "testbed", "--images", 1
+AUDIT = "audit", "--model", "testbed", "--images", 1, "--steps", 5, "--guidance", 2
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,9 @@
-"""The parity pipeline, and helpers for calling tiny pipelines."""
+"""Tiny pipelines with random weights, and helpers for calling them."""
 
+import atexit
 import copy
+import shutil
+import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -14,6 +17,7 @@ from PIL import Image
 import prss
 
 PARITY = Path(__file__).parent / "data" / "parity"
+WHOLE = PARITY / "pipeline"
 PROMPT = "a lighthouse on a rocky coast at dusk, oil painting"
 OTHER = "a seaside light at twilight"
 NEVER = prss.Thresholds(flag=1e9, ramp_start=1, ramp_end=2)
@@ -86,10 +90,29 @@ def every_unets_rows():
 
 @cache
 def parity():
-    pipe = diffusers.StableDiffusionPipeline.from_pretrained(PARITY / "pipeline")
+    pipe = diffusers.StableDiffusionPipeline.from_pretrained(WHOLE)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
+@cache
+def light():
+    """The parity pipeline around a UNet of a quarter of the cost."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        changes = {"layers_per_block": 1, "attention_head_dim": 2}
+        unet = diffusers.UNet2DConditionModel.from_config(parity().unet.config, **changes)
+    (pipe := copy.deepcopy(parity())).unet = unet.eval()
+    return pipe
+
+
 def sd():
-    return copy.deepcopy(parity())
+    return copy.deepcopy(light())
+
+
+@cache
+def folder():
+    """Where that is saved, for the commands."""
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp())
+    light().save_pretrained(saved := Path(scratch, "pipeline"))
+    return saved

@@ -55,6 +55,25 @@ METHODS: dict[str, Method] = {
     "padding": Method(_FLAG, [padding.padding], lacking=padding.lacking, needs_text=True),
     "attenuation": Method(_FLAG, [attenuation.attenuation], lacking=attenuation.lacking),
 }
+_DESCRIPTIONS = {
+    "none": "The model with no guard.",
+    AUTO: "The default guard. It judges the guidance and the picture. It then drops or damps "
+    "words, weakens a LoRA or paraphrases, and judges the retry too.",
+    "watch": "PRSS, triggered by the guidance of the whole run. It judges its retries too.",
+    "prss": "Semantic search for a paraphrase, with re-anchoring away from the prompt (Chen et "
+    "al., CVPR 2025).",
+    "ss": "PRSS's semantic search for a paraphrase, with no re-anchoring.",
+    "pr": "Prompt engineering, with PRSS's re-anchoring away from the prompt.",
+    "pe": "Prompt engineering: gradient descent on the encoded prompt (Wen et al., ICLR 2024).",
+    "random-tokens": "Four random tokens are put into the prompt (Somepalli et al., NeurIPS 2023).",
+    "delayed-guidance": "The prompt is ignored until its guidance has passed a local minimum (Jain "
+    "et al., CVPR 2025).",
+    "initial-noise": "Gradient descent on the initial noise (Han et al., NeurIPS 2025).",
+    "padding": "Other padding tokens, and no end-of-text embedding (Kim and No, 2026).",
+    "attenuation": "GUARD's damping of attention to the tokens that stand out (Zhao et al., ICML "
+    "2026).",
+}
+METHODS.update({k: replace(x, description=_DESCRIPTIONS[k]) for k, x in METHODS.items()})
 # These take references and no thresholds, so they can't be swept.
 BY_REFERENCES = {
     REFERENCES_ALONE: Method([], [gentlest_first], by_references=EarlyReference()),

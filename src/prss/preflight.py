@@ -35,7 +35,7 @@ CHOICES: dict[str, Collection[str]] = {
 REGISTERED: dict[str, Collection[str]] = {
     "method": (
         *("none", "auto", "watch", "prss", "ss", "pr", "pe", "random-tokens", "delayed-guidance"),
-        *("initial-noise", "padding", "references", "spell"),
+        *("initial-noise", "padding", "attenuation", "references", "spell"),
     ),
     "signal": ("magnitude", "masked", "anisotropy", "anisotropy-sd2"),
     "descriptor": ("aligned", "sscd_disc_mixup", "sscd_disc_large", "dinov2", "backdrop"),

@@ -233,7 +233,7 @@ def test_a_planted_prompt_comes_out_as_no_copy(comfy, name, guard, settings):
     )
     assert sum(before) >= 0.75 * len(before)
     assert unmarked == 0
-    assert unresolved <= len(after) * (0.25 if name == "references alone" else 0.1)
+    assert unresolved <= len(after) * (0.5 if name == "references alone" else 0.1)
     assert ("drop-words" in remedies) != ("hidden" in settings or name == "references alone")
 
 

@@ -100,9 +100,9 @@ def evaluate(
 
 
 def show_run(run: Path, out: Path, lines: Any) -> None:
-    from ..workflows.evaluate.points import curve_name
+    from ..workflows.evaluate.points import curve_name, level_name
     from ..workflows.evaluate.results import read_about
-    from ..workflows.evaluate.tables import MISSING, level_name
+    from ..workflows.evaluate.tables import MISSING
 
     about = read_about(run)
 
@@ -137,4 +137,6 @@ def show_run(run: Path, out: Path, lines: Any) -> None:
         say(f"{len(unreadable)} references are missing or unreadable. The report lists them.")
     if black := lines.blacked_out.sum():
         say(f"{black} images were blacked out. Their prompts are left out at those points.")
+    if conclusion := lines.attrs["conclusion"]:
+        say(conclusion)
     say(f"Report: {out / 'report.html'}")

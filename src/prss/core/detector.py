@@ -98,6 +98,7 @@ class Method:
 
     The flags say which inputs it reads, and so what a sweep must supply and can vary.
     `by_references` joins the detectors if the guard has references, in place of the plain one.
+    An evaluation's report explains it by its `description`.
     """
 
     detectors: Sequence[Detector]
@@ -109,6 +110,7 @@ class Method:
     ramp: bool = False
     retry_rate: float = RETRY_RATE
     by_references: Detector | None = None
+    description: str = ""
 
     @property
     def calibrated(self) -> bool:

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..core.attempt import Attempt, History
 from ..core.plan import STOCK, Conditioning, Plan
 from ..core.randomness import noise_key, seed_for, seeded
-from .dropping import DROP_WORDS, worth_a_run
-from .watch import Watch, fidelity
+from .dropping import DROP_WORDS
+from .watch import Watch, fidelity, worth_a_run
 
 # At full strength, each token loses this share of its distance from the empty prompt's, and gets
 # noise of so many times that distance.

@@ -6,30 +6,26 @@ What tells them apart is that the model draws something for them when they stand
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
 from math import inf
 
 from ..core.attempt import Attempt, History
 from ..core.plan import Plan
 from .search import reworded
-from .watch import first_step_at, has_profile
+from .watch import first_step_at, has_profile, worth_a_run
 
 DROP_WORDS = "drop-words"
 # Words ask for nothing if, alone, they pull less than this share of what an ordinary prompt does.
-QUIET = 0.25
+QUIET = 0.19
+# A model may pull for every word. Then this share of the parts that were tested counts as quiet.
+WEAKEST = 0.25
 # The first try keeps phrases of so many words whole.
-PHRASE = 3
+PHRASE = 4
 # The most model evaluations to spend on a prompt's parts.
 MAX_TESTS = 16
 # In deviations above an ordinary first step.
 SCREEN = 2.3
 # They draw nothing alone, but a prompt without them asks for the opposite.
 _NEGATION = re.compile(r"no|not|non|never|without|\w+n't", re.IGNORECASE)
-
-
-def worth_a_run(attempt: Attempt, deviations: float) -> float:
-    """The highest m of a substitute. Some subjects pull hard in any wording, so half will do."""
-    return max(first_step_at(attempt, deviations), attempt.score() / 2)
 
 
 def _halves(span: range) -> tuple[range, range]:
@@ -78,9 +74,18 @@ def dropped_words(attempt: Attempt, history: History) -> Iterator[Plan]:
     if len(words := (prompt := attempt.prompt or "").split()) < 2:
         return
 
-    @cache
+    pulls: dict[range, float] = {}
+
     def pull(span: range) -> float:
-        return attempt.score(attempt.first.encode(" ".join(words[at] for at in span)))
+        if span not in pulls:
+            pulls[span] = attempt.score(attempt.first.encode(" ".join(words[at] for at in span)))
+        return pulls[span]
+
+    def searches(bar: float) -> Iterator[set[int]]:
+        yield from quiet_words(len(words), lambda span: pull(span) < bar)
+        if pulls and min(pulls.values()) >= bar:
+            weakest = sorted(pulls, key=pull)[: int(WEAKEST * len(pulls))]
+            yield {at for span in weakest for at in span}
 
     if has_profile(attempt):
         ordinary, screen = first_step_at(attempt, 0), worth_a_run(attempt, SCREEN)
@@ -89,7 +94,7 @@ def dropped_words(attempt: Attempt, history: History) -> Iterator[Plan]:
         louder = max(map(pull, _halves(range(len(words)))))
         ordinary, screen = min(attempt.score() / 2, louder), inf
     last = " ".join(words)
-    for quiet in quiet_words(len(words), lambda span: pull(span) < QUIET * ordinary):
+    for quiet in searches(QUIET * ordinary):
         if (text := without(prompt, quiet, history.keep)) in ("", last):
             continue
         # A second prompt may hold the key too.

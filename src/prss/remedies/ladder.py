@@ -70,9 +70,8 @@ def _by_guidance(attempt: Attempt, history: History) -> Iterator[Plan]:
 
     The first paraphrase is tried as it is, and the later ones with re-anchoring.
     """
-    dampings = damped_prompts(attempt, history)
-    unaided = chain(dropped_words(attempt, history), dampings)
-    while history.retries + 1 + (attempt.references is not None) < history.max_attempts:
+    unaided = chain(dropped_words(attempt, history), damped_prompts(attempt, history))
+    while history.retries < max(history.max_attempts - 1 - (attempt.references is not None), 1):
         if not (plan := next(unaided, None)):
             break
         yield plan

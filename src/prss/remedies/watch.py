@@ -46,6 +46,11 @@ def first_step_at(attempt: Attempt, deviations: float) -> float:
     return float(_profile(attempt).magnitude_at(attempt.first.step.timestep, deviations))
 
 
+def worth_a_run(attempt: Attempt, deviations: float) -> float:
+    """The highest m of a substitute. Some subjects pull hard in any wording, so half will do."""
+    return max(first_step_at(attempt, deviations), attempt.score() / 2)
+
+
 def fidelity(attempt: Attempt, substitute: Conditioning) -> float:
     """How far the prompt's guidance points the substitute's way, in ordinary magnitudes.
 

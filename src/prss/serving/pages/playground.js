@@ -72,7 +72,7 @@ function listCandidates(report) {
 function listAttempts(images) {
   byId("attempts").replaceChildren();
   for (const { seed, prss: report, withheld } of images) {
-    const last = { applied: report.applied, prompt: report.prompt_used, reason: report.notes?.at(-1) };
+    const last = { applied: report.applied, prompt: report.prompt_used, reason: report.failure };
     for (const { applied, prompt, reason } of [...(report.rejected ?? []), ...(withheld ? [last] : [])]) {
       const row = add(byId("attempts"), "tr");
       add(row, "td", {}, seed);
@@ -94,6 +94,10 @@ function show(images, reply) {
   const end = report.prompt_unread ? `It never saw ${quoted(report.prompt_unread)}` : `Its end was cut`;
   byId("cut").textContent = `The prompt is longer than the model can read. ${end}.`;
   byId("cut").hidden = !report.prompt_unread && !(takesPrompt && reply.ignored?.prompt);
+  const changes = image.withheld ? [] : (report.changes ?? []);
+  byId("changes").replaceChildren();
+  for (const text of changes) add(byId("changes"), "p", {}, text);
+  byId("changes").hidden = changes.length === 0;
   showPictures(image);
   listAttempts(images);
   if (!(byId("measurements").hidden = !report.trace)) {
@@ -121,6 +125,16 @@ function readForm() {
   };
 }
 
+// On a phone, the form and the examples leave no room for the answer.
+function bringIntoView(...parts) {
+  const shown = parts.filter((part) => part.offsetParent);
+  const boxes = shown.map((part) => part.getBoundingClientRect());
+  // Pictures that are still being decoded have no height yet.
+  const room = shown.includes(byId("pictures")) ? 260 : 0;
+  const isOut = (box) => box.top < 0 || Math.max(box.bottom, box.top + room) > innerHeight;
+  if (boxes.some(isOut)) shown[0].scrollIntoView();
+}
+
 let running = new AbortController();
 
 async function generate(event) {
@@ -134,6 +148,7 @@ async function generate(event) {
   tick();
   byId("error").hidden = byId("result").hidden = true;
   byId("busy").hidden = false;
+  bringIntoView(byId("busy"));
   try {
     const failing = (message) => () => Promise.reject(new Error(message));
     const response = await fetch(address, { ...readForm(), signal }).catch(failing("The server can't be reached."));
@@ -148,7 +163,10 @@ async function generate(event) {
     byId("error").hidden = false;
   } finally {
     clearInterval(clock);
-    if (!signal.aborted) byId("busy").hidden = true;
+    if (!signal.aborted) {
+      byId("busy").hidden = true;
+      bringIntoView(...["error", "status", "pictures"].map(byId));
+    }
   }
 }
 

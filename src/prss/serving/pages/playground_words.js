@@ -8,7 +8,7 @@ const PULLED = "The prompt pulled the picture much harder than ordinary prompts 
 const SIGNS = {
   evidence: PULLED,
   "first step": PULLED,
-  sketch: "A quick sketch showed that the model already knew this picture by heart.",
+  sketch: "A one-step preview showed that the model already knew this picture by heart.",
   picture: "The model could restore the finished picture from noise too well, as if it knew it by heart.",
   "upside down": "The model knew the finished picture far better than the same picture upside down, as if by heart.",
   lora: "A LoRA knew the whole picture, and not only its subject.",
@@ -18,6 +18,9 @@ const REMEDIES = {
   none: "as asked",
   "new-seed": "from new noise",
   replacement: "from another seed",
+  "drop-words": "without the words that bring the copy back",
+  "damp-prompt": "with the prompt's encoding blurred",
+  attenuation: "with less attention to the words that stand out",
   paraphrase: "from a paraphrase",
   ss: "from a paraphrase",
   prss: "from a paraphrase, steering away from the memorized wording",
@@ -30,14 +33,20 @@ const REMEDIES = {
 const how = (applied) => REMEDIES[applied] ?? `with the remedy ${applied}`;
 const quoted = (text) => `“${text}”`;
 
+function matchOf({ matched }) {
+  const verb = { copy: "matched", close: "came close to", new: "was too near to" }[matched.verdict];
+  return `It ${verb} the picture ${matched.path}, at a similarity of ${matched.similarity.toFixed(2)}.`;
+}
+
 function whatWasCopied(report, unguarded) {
   if (unguarded?.withheld) return "Without the guard, the model drew a protected picture, which is not shown.";
   if (unguarded?.reference) {
     if (unguarded.verdict === "copy") return `Without the guard, the model copied the picture ${unguarded.reference_name}.`;
     if (unguarded.verdict === "close") return `Without the guard, the model came close to the picture ${unguarded.reference_name}.`;
-    return report.flagged ? "The unguarded image matches none of the known pictures, so this may be a false alarm." : "";
+    if (!report.flagged || report.matched) return report.flagged ? matchOf(report) : "";
+    return "The unguarded image matches none of the pictures that this server knows. It may copy another picture, or be a false alarm.";
   }
-  if (report.matched) return `It ${report.matched.verdict === "close" ? "came close to" : "matched"} the picture ${report.matched.path}, at a similarity of ${report.matched.similarity.toFixed(2)}.`;
+  if (report.matched) return matchOf(report);
   return report.flagged ? "This check reads the model's behaviour, so it can't name the training picture." : "";
 }
 
@@ -59,7 +68,7 @@ function explain({ prss: report, unguarded, replaces }) {
   const asked = report.prompt ? `You asked for ${quoted(report.prompt)}.` : "";
   const copied = whatWasCopied(report, unguarded);
   if (report.flagged) return [asked, `${SIGNS[report.flagged_by] ?? ""} ${copied}`, whatWasDone(report, replaces)];
-  if (report.status !== "clean") return [asked, `It was not checked: ${report.notes.join("; ")}.`];
+  if (report.status !== "clean") return [asked, `It was not checked, since ${report.failure}.`];
   return [asked, `The checks found nothing, so this is the model's own image. ${copied}`];
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ import pandas as pd
 from ...core.calibration import Array
 from ...core.errors import InputError
 from . import intervals
-from .points import BASELINE
+from .points import BASELINE, level_name
 from .summary import CURVE, POINT, by_prompt, named
 
 # Each claim of the paper, as a method less its control.
@@ -63,31 +63,81 @@ def contrasts(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(lines)
 
 
-def _fewest_copies(curve: list[tuple[float, Array]], utility: float) -> intervals.Estimate:
-    """`curve` has each point's CLIP score and copies. Between two points, both are mixed."""
-    reached = [copies for clip, copies in curve if clip >= utility]
-    for (clip, copies), (next_clip, next_copies) in pairwise(curve):
-        if min(clip, next_clip) < utility < max(clip, next_clip):
-            way = (utility - clip) / (next_clip - clip)
-            reached.append(copies + way * (next_copies - copies))
-    return min(map(intervals.share, reached), default=intervals.UNKNOWN)
+class _Place(NamedTuple):
+    """On a curve: at a threshold, or a mix of two. `copies` has a row for each prompt."""
+
+    copies: Array
+    clip: float
+    cost: float
+    unresolved: float
+    changed: float
+    threshold: str
+
+
+def _place(point: pd.DataFrame) -> _Place:
+    """Its memorized prompts give all but `changed`, which is the side effect on ordinary ones."""
+    ordinary, own = (point[(point.kind == "ordinary") == x] for x in (True, False))
+    clip, unresolved = intervals.mean(by_prompt(own, "clip"))[0], own.status == "unresolved"
+    changed, name = ordinary.changed.astype(float).mean(), level_name(own.iloc[0])
+    return _Place(by_prompt(own, "copies"), clip, own.cost.mean(), unresolved.mean(), changed, name)
+
+
+def _between(one: _Place, other: _Place, clip: float) -> _Place:
+    way = (clip - one.clip) / (other.clip - one.clip)
+    mixed: list[Any] = [a + way * (b - a) for a, b in zip(one[:-1], other[:-1], strict=True)]  # type: ignore[operator]
+    return _Place._make([*mixed, f"between {one.threshold or 'no guard'} and {other.threshold}"])
+
+
+def _merit(place: _Place) -> tuple[float, ...]:
+    """Lower is better: fewer copies, then fewer side effects, then less cost."""
+    measures = intervals.share(place.copies)[0], place.changed, place.cost
+    return tuple(np.nan_to_num(measures, nan=np.inf).round(9))
+
+
+def _best_places(rows: pd.DataFrame, utility: float) -> Iterator[tuple[Any, _Place | None]]:
+    """For each curve, its best place that has at least this CLIP score."""
+    start = _place(rows[rows.method == BASELINE])
+    for key, curve in rows[rows.method != BASELINE].groupby(CURVE, sort=False):
+        points = (point for _, point in curve.groupby(POINT, dropna=False))
+        # From the most lenient threshold, beyond which lies no guard at all.
+        ordered = sorted(points, key=lambda x: (x.flagged.mean(), -np.nan_to_num(x.flag.max())))
+        path = [start, *map(_place, ordered)]
+        reached = [place for place in path if place.clip >= utility]
+        for one, other in pairwise(path):
+            if min(one.clip, other.clip) < utility < max(one.clip, other.clip):
+                reached.append(_between(one, other, utility))
+        yield dict(zip(CURVE, key, strict=True)), min(reached, key=_merit, default=None)
+
+
+def _copies(place: _Place | None) -> dict[str, float]:
+    return named("copies", intervals.share(place.copies) if place else intervals.UNKNOWN)
+
+
+def _usual_utilities(rows: pd.DataFrame) -> list[float]:
+    return [share * _place(rows[rows.method == BASELINE]).clip for share in USUAL_UTILITIES]
 
 
 def matched(rows: pd.DataFrame, utilities: Sequence[float] = ()) -> pd.DataFrame:
     """The fewest copies on each curve at a CLIP score of at least each of `utilities`."""
-
-    def measured(point: pd.DataFrame) -> tuple[float, Array]:
-        return intervals.mean(by_prompt(point, "clip"))[0], by_prompt(point, "copies")
-
-    lines = []
-    for kind, own in rows[rows.kind != "ordinary"].groupby("kind", sort=False):
-        start = measured(own[own.method == BASELINE])
-        for key, curve in own[own.method != BASELINE].groupby(CURVE, sort=False):
-            points = (point for _, point in curve.groupby(POINT, dropna=False))
-            # From the most lenient threshold, beyond which lies no guard at all.
-            ordered = sorted(points, key=lambda x: (x.flagged.mean(), -np.nan_to_num(x.flag.max())))
-            path = [start, *map(measured, ordered)]
-            for utility in utilities or [share * start[0] for share in USUAL_UTILITIES]:
-                line = {"kind": kind, **dict(zip(CURVE, key, strict=True)), "clip": utility}
-                lines.append(line | named("copies", _fewest_copies(path, utility)))
+    lines = [
+        {"kind": kind, **curve, "clip": utility} | _copies(place)
+        for kind, own in rows[rows.kind != "ordinary"].groupby("kind", sort=False)
+        for utility in utilities or _usual_utilities(own)
+        for curve, place in _best_places(own, utility)
+    ]
     return pd.DataFrame(lines)
+
+
+def ranking(rows: pd.DataFrame, utilities: Sequence[float] = ()) -> pd.DataFrame:
+    """Every curve at its best place, over all memorized prompts, at the middle of `utilities`."""
+    if rows[rows.kind != "ordinary"].copies.isna().all():
+        return pd.DataFrame()
+    levels = sorted(utilities or _usual_utilities(rows))
+    utility = levels[len(levels) // 2]
+    unguarded = dict(zip(CURVE, (BASELINE, "magnitude", ""), strict=True))
+    places = [(unguarded, _place(rows[rows.method == BASELINE])), *_best_places(rows, utility)]
+    places.sort(key=lambda entry: _merit(entry[1]) if entry[1] else (np.inf,))
+    return pd.DataFrame(
+        curve | (place._asdict() if place else {}) | _copies(place) | {"at_clip": utility}
+        for curve, place in places
+    )

@@ -13,18 +13,21 @@ from PIL import Image
 from sklearn.metrics import roc_curve
 
 from ...core.calibration import Array
-from ...store.drawing import AS_TYPED, Cell, picture_grid
+from ...store.drawing import AS_TYPED, Cell
 from .points import BASELINE, curve_name
 from .summary import CURVE
 
 # In this order, methods get their colours and markers in every run. Plug-ins follow.
-_OURS = "prss pe ss pr watch auto random-tokens delayed-guidance initial-noise padding"
+_OURS = "prss pe ss pr watch auto random-tokens delayed-guidance initial-noise padding attenuation"
 _COLOURS = [colormaps["tab10"](at) for at in range(10)]
 _COLOURS += [colormaps["tab20b"](at) for at in (0, 12, 4, 17, 8, 2, 14, 6, 19, 10)]
 _MARKERS = [*"osD^vP<>Xhpd", *((points, 1, 0) for points in (4, 6, 3, 7, 8, 9, 10, 12))]
 _FILLS = "full", "none", "left", "right", "top", "bottom"
 _DASHES = "-", "--", "-.", ":"
 _NARROW_INCHES = 3.7
+
+# The columns' titles, and each prompt with its pictures.
+Gallery = tuple[list[str], list[tuple[str, list[Cell]]]]
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Plotter:
         self,
         summary: pd.DataFrame,
         y: tuple[str, str],
-        x: tuple[str, str] = ("clip", "CLIP score"),
+        x: tuple[str, str] = ("clip", "CLIP score (higher is better)"),
         published: Sequence[dict[str, Any]] = (),
     ) -> Figure:
         """Privacy against utility, one point a threshold. `x` and `y` are columns with labels."""
@@ -127,7 +130,11 @@ class Plotter:
                 timesteps, mean = means[kind, *curve]
                 every = at % len(timesteps), max(len(styles), len(timesteps) // 4)
                 axis.plot(timesteps, mean, **style | {"markersize": 7, "markevery": every})
-                axis.set(xlabel="timestep", ylabel="mean magnitude m", xlim=(max(timesteps), 0))
+                axis.set(
+                    xlabel="timestep",
+                    ylabel="mean magnitude m (high in a copy)",
+                    xlim=(max(timesteps), 0),
+                )
         return self._with_legend(figure)
 
     def roc(self, curves: list[tuple[str, str, Array, Array]]) -> Figure:
@@ -139,15 +146,18 @@ class Plotter:
             width = 3.5 - 2.5 * at / len(names)
             label = name.replace("$", r"\$")
             axes[task].plot(*roc_curve(labels, scores)[:2], linewidth=width, label=label, **look)
-            axes[task].set(xlabel="false-positive rate", ylabel="true-positive rate")
+            axes[task].set(
+                xlabel="false-positive rate (lower is better)",
+                ylabel="true-positive rate (higher is better)",
+            )
         return self._with_legend(figure)
 
 
-def gallery(folder: Path, entries: list[dict[str, Any]], rows: pd.DataFrame) -> Figure:
+def gallery(folder: Path, entries: list[dict[str, Any]], rows: pd.DataFrame) -> Gallery:
     """`rows` holds the first image of each entry's prompt, at one point of each curve."""
 
     def opened(name: Any) -> Image.Image | None:
-        return Image.open(folder / name) if isinstance(name, str) else None
+        return Image.open(folder / name).copy() if isinstance(name, str) else None
 
     lines = []
     for entry in entries:
@@ -161,4 +171,4 @@ def gallery(folder: Path, entries: list[dict[str, Any]], rows: pd.DataFrame) -> 
             cells.append((opened(row.file), f"{similarity}\n{status}"))
         lines.append((own.prompt.iloc[0], cells))
     names = [curve_name(*curve).replace(", ", "\n") for curve in own[CURVE].to_numpy()]
-    return picture_grid(["training image", "mask", *names], lines)
+    return ["training image", "mask", *names], lines

@@ -1,9 +1,10 @@
 """The points of a sweep: a method and a signal at one threshold."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import product
+from typing import Any
 
 from ...core.conditions import Conditions
 from ...core.errors import InputError
@@ -18,6 +19,13 @@ BASELINE = "none"
 def curve_name(method: str, signal: str, ramp: str) -> str:
     extras = [signal] * (signal != "magnitude") + [f"ramp {ramp}"] * (ramp == "from-flag")
     return ", ".join([method, *extras])
+
+
+def level_name(line: Mapping[str, Any]) -> str:
+    if line.get("method") == BASELINE:
+        return ""
+    rate = line["false_alarms"]
+    return f"{100 * rate:.3g}% false alarms" if rate > 0 else f"flag {line['flag']:.3g}"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Writes a run's page, figures and tables."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,32 +9,36 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ...store.drawing import data_url, figure_url, save_figure, write_page
+from ...methods import METHODS
+from ...store.drawing import data_url, figure_url, picture_grid, save_figure, write_page
 from ...store.files import replacing
 from . import comparisons, summary, tables
-from .figures import Plotter, gallery
+from .figures import Gallery, Plotter, gallery
 from .points import BASELINE
 from .results import read_about, read_results
 
-# Column: its label, and the figure of the paper that plots it.
+_LOWER = "\n(lower is better)"
+# Column: its label, which way is better, and the figure of the paper that plots it.
 PRIVACY = {
-    "similarity": ("mean similarity", "Fig. 6"),
-    "ls": ("LS, as printed", "Fig. 9"),
-    "ls_reversed": ("LS, inequality reversed", "Fig. 9"),
-    "p95": ("95th percentile of similarity", "Fig. 10"),
-    "copies": ("share of copies", "Fig. 11"),
+    "copies": ("share of copies", _LOWER, "Fig. 11"),
+    "similarity": ("mean similarity", _LOWER, "Fig. 6"),
+    "p95": ("95th percentile of similarity", _LOWER, "Fig. 10"),
+    "ls": ("LS, as printed", "\n(the paper takes lower as better)", "Fig. 9"),
+    "ls_reversed": ("LS, inequality reversed", _LOWER, "Fig. 9"),
 }
+# These stand under the ranking, and the others after the tables.
+LEADING = "tradeoff-copies", "cost", "side-effects"
 ABLATION = [BASELINE, "pe", "pr", "ss", "prss"]
 
 
 class Drawing(NamedTuple):
-    """`shown` has the summary's lines that it shows. One that is not `fluid` has no narrow form."""
+    """`shown` has the summary's lines that it shows. A page shows `pictures` in its place."""
 
     name: str
     title: str
     draw: Callable[[Plotter], Figure]
     shown: pd.DataFrame
-    fluid: bool = True
+    pictures: Gallery | None = None
 
 
 def _source(about: dict[str, Any]) -> str:
@@ -62,15 +66,18 @@ def _middle_points(lines: pd.DataFrame) -> pd.DataFrame:
 
 def _tradeoffs(about: dict[str, Any], lines: pd.DataFrame) -> Iterator[Drawing]:
     def tradeoff(name: str, title: str, own: pd.DataFrame, y: str, **more: Any) -> Drawing:
-        draw = partial(Plotter.tradeoff, summary=own, y=(y, PRIVACY[y][0]), **more)
+        draw = partial(Plotter.tradeoff, summary=own, y=(y, "".join(PRIVACY[y][:2])), **more)
         return Drawing(name, title, draw, own)
 
     memorized, ordinary = lines[lines.kind != "ordinary"], lines[lines.kind == "ordinary"]
-    for column, (label, source) in PRIVACY.items():
+    for column, (label, _, source) in PRIVACY.items():
         if memorized[column].notna().any():
             published = about.get("published", ()) if column == "similarity" else ()
             title = f"Privacy against utility: {label} ({source})"
             yield tradeoff(f"tradeoff-{column}", title, memorized, column, published=published)
+    if memorized.copies.notna().any() and memorized.cost.notna().all():
+        x = "cost", "model evaluations over stock's (lower is better)"
+        yield tradeoff("cost", "Copies against cost", memorized, "copies", x=x)
     parts = memorized[memorized.method.isin(ABLATION) & (memorized.signal == "magnitude")]
     # An ablation is PRSS beside itself with a part taken out.
     if "prss" in {*parts.method} and {"pr", "ss"} & {*parts.method}:
@@ -79,7 +86,10 @@ def _tradeoffs(about: dict[str, Any], lines: pd.DataFrame) -> Iterator[Drawing]:
     if len(ordinary) and len(memorized):
         changed = ["changed", "changed_low", "changed_high"]
         paired = memorized.drop(columns=changed).merge(ordinary[summary.POINT + changed])
-        title, x = "Copies against side effects", ("changed", "share of ordinary images changed")
+        title, x = (
+            "Copies against side effects",
+            ("changed", "ordinary images changed (lower is better)"),
+        )
         yield tradeoff("side-effects", title, paired, "copies", x=x)
 
 
@@ -94,8 +104,9 @@ def _figures(folder: Path, about: dict[str, Any], lines: pd.DataFrame) -> Iterat
     for kind, rows in pictured.groupby("kind", sort=False):
         if entries := [entry for entry in about["gallery"] if entry["item"] in set(rows["item"])]:
             title = f"The same seed under each method, {kind} prompts, {at} (Fig. 12, 13)"
-            draw = partial(lambda _, drawn: drawn, drawn=gallery(folder, entries, rows))
-            yield Drawing(f"gallery-{kind}", title, draw, shown[shown.kind == kind], fluid=False)
+            pictures = gallery(folder, entries, rows)
+            draw = partial(lambda _, own: picture_grid(*own), own=pictures)
+            yield Drawing(f"gallery-{kind}", title, draw, shown[shown.kind == kind], pictures)
     if curves := list(summary.detection_scores(folder)):
         yield Drawing("roc", "Detection", partial(Plotter.roc, curves=curves), lines[:0])
 
@@ -107,17 +118,31 @@ def _draw(folder: Path, out: Path, about: dict[str, Any], lines: pd.DataFrame) -
     # It may be left from a release that drew it for any run.
     for stale in out.glob("figures/ablation.*"):
         stale.unlink()
-    for name, title, draw, shown, fluid in _figures(folder, about, lines):
+    for name, title, draw, shown, pictures in _figures(folder, about, lines):
         source = f"{_source(about)}\n{_unresolved(shown)}"
         figure = wide.stamp(draw(wide), source)
         for suffix in ("pdf", "png"):
             save_figure(figure, path := out / "figures" / f"{name}.{suffix}")
-        yield {
-            "title": title,
-            "wide": data_url(path),
-            "narrow": fluid and figure_url(narrow.stamp(draw(narrow), source), dpi=170),
-            "inches": figure.get_figwidth(),
-        }
+        entry = {"title": title, "leading": name in LEADING, "pictures": None}
+        if pictures:
+            # As pictures of their own they wrap, so that no method lies off the screen.
+            yield entry | {"pictures": _as_urls(pictures)}
+        else:
+            small = figure_url(narrow.stamp(draw(narrow), source), dpi=170)
+            yield entry | {"wide": data_url(path), "narrow": small, "inches": figure.get_figwidth()}
+
+
+def _as_urls(pictures: Gallery) -> list[tuple[str, list[tuple[str, str, str]]]]:
+    titles, lines = pictures
+    return [
+        (prompt, [(k, data_url(x), note) for k, (x, note) in zip(titles, cells, strict=True) if x])
+        for prompt, cells in lines
+    ]
+
+
+def _descriptions(methods: Iterable[str]) -> dict[str, str]:
+    unknown = "A plug-in's method, with no description."
+    return {x: (x in METHODS and METHODS[x].description) or unknown for x in methods}
 
 
 def write_report(
@@ -126,6 +151,7 @@ def write_report(
     """Writes report.html, figures/ and tables/ in `out`, and returns the summary."""
     about, rows = read_about(folder), summary.load_rows(folder)
     frames = {
+        "ranking": comparisons.ranking(rows, utilities),
         "differences": comparisons.differences(rows, baseline),
         "summary": summary.summarise(rows),
         "contrasts": comparisons.contrasts(rows),
@@ -144,11 +170,15 @@ def write_report(
         folder, ["item", "prompt", "kind", "similarity"], method=BASELINE, signal="magnitude"
     )
     by_prompt = prompts.groupby(["item", "kind", "prompt"], as_index=False).similarity.mean()
+    conclusion = frames["summary"].attrs["conclusion"] = tables.conclusion(frames["ranking"])
     write_page(
         out / "report.html",
         "workflows/evaluate/pages/evaluation.html",
         about=about,
         baseline=baseline,
+        conclusion=conclusion,
+        methods=_descriptions(rows.method.unique()),
+        variants={*rows.signal, *rows.ramp},
         figures=list(_draw(folder, out, about, frames["summary"])),
         prompts=by_prompt[by_prompt.kind != "ordinary"].to_dict("records"),
         **readable,

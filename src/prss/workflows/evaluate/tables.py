@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from ...runtime.progress import batched
-from .points import BASELINE, curve_name
+from .points import BASELINE, curve_name, level_name
 
 # Column: its heading and format.
 _SUMMARY = {
@@ -25,6 +25,10 @@ _SUMMARY = {
 }
 _PAIRED = {
     x: (_SUMMARY[x][0], f"+{_SUMMARY[x][1]}") for x in ("copies", "similarity", "clip", "cost")
+}
+_RANKING = {x: _SUMMARY[x] for x in ("copies", "clip", "cost")} | {
+    "unresolved": ("unresolved", ".1%"),
+    "changed": ("ordinary images changed", ".1%"),
 }
 _DETECTION = {
     "positives": ("positives", "d"),
@@ -47,13 +51,6 @@ class Table:
     headings: list[str]
     rows: list[list[tuple[str, str]]]
     labels: int
-
-
-def level_name(line: Mapping[str, Any]) -> str:
-    if line.get("method") == BASELINE:
-        return ""
-    rate = line["false_alarms"]
-    return f"{100 * rate:.3g}% alarms" if rate > 0 else f"flag {line['flag']:.3g}"
 
 
 def _cell(line: Mapping[str, Any], name: str, form: str) -> tuple[str, str]:
@@ -79,7 +76,13 @@ def _curve(line: Mapping[str, Any]) -> str:
 
 def readable(name: str, lines: pd.DataFrame) -> Iterator[Table]:
     """The CSV table of that name, in parts."""
-    point = {"method": _curve, "threshold": level_name}
+    point: dict[str, Any] = {"method": _curve, "threshold": level_name}
+    if name == "ranking":
+        if len(lines):
+            point["threshold"] = lambda x: x["threshold"] if isinstance(x["threshold"], str) else ""
+            title = f"Methods at a CLIP score of {lines.at_clip.iloc[0]:.1f} or more, best first"
+            yield _table(title, lines, point, _RANKING)
+        return
     by = {"detection": ["detecting"], "contrasts": ["claim", "difference", "kind"]}
     for key, own in lines.groupby(by.get(name, ["kind"]), sort=False) if len(lines) else ():
         first, prompts = own.iloc[0], f"{key[-1]} prompts"
@@ -97,6 +100,24 @@ def readable(name: str, lines: pd.DataFrame) -> Iterator[Table]:
             yield _table(prompts, _by_utility(own), {"method": _curve}, levels)
         else:
             yield _table(key[0], own, {"detector": lambda line: line["detector"]}, _DETECTION)
+
+
+def conclusion(ranking: pd.DataFrame) -> str:
+    """The ranking in words, with the methods that the run is too small to tell from the first."""
+    lines = ranking.dropna(subset="copies").to_dict("records") if len(ranking) else []
+    if not (guarded := [x for x in lines if x["method"] != BASELINE]):
+        return ""
+    (best, *others), (stock,) = guarded, (x for x in lines if x["method"] == BASELINE)
+    level = f"a CLIP score of {best['at_clip']:.1f} or more"
+    if best["copies"] >= stock["copies"]:
+        return f"No method leaves fewer copies than no guard does, at {level}."
+    said = (
+        f"{_curve(best)} ranks first. At {level}, it leaves {best['copies']:.0%} copies, against "
+        f"{stock['copies']:.0%} with no guard, for {best['cost']:.2f} times the model evaluations."
+    )
+    if close := [_curve(x) for x in others if x["copies_low"] <= best["copies_high"]]:
+        said += f" There are too few prompts to tell its copies from those of: {'; '.join(close)}."
+    return said
 
 
 def _by_utility(lines: pd.DataFrame) -> pd.DataFrame:

@@ -1,0 +1,128 @@
+"""The remedies that need no language model, and what they tell the user."""
+
+import pytest
+import torch
+from commands import PLANTS
+from hypothesis import given
+from hypothesis import strategies as st
+from test_auto import TUNED, auto, never_asked
+from test_fine_tunes import BAG, TRIGGERED, with_lora
+from test_testbed import THRESHOLDS, copies
+from tiny import counted_rows, limited, rng
+
+import prss
+from prss import testbed as zoo
+from prss.core.changes import changes
+from prss.core.plan import Conditioning, Plan
+from prss.remedies.damping import damped
+from prss.remedies.dropping import MAX_TESTS, quiet_words, without
+from prss.testbed.recipe.captions import COLOURS, GARMENTS
+
+PROMPTS = [item.prompt for item in PLANTS[::4]]
+SUBJECTS = {word for group in COLOURS + GARMENTS for phrase in group for word in phrase.split()}
+
+
+@pytest.fixture(scope="module")
+def plants():
+    return prss.References(zoo.PLANTED, "backdrop")
+
+
+@given(st.lists(st.booleans(), min_size=2, max_size=80))
+def test_no_loud_word_is_dropped_and_the_tests_are_bounded(loud):
+    asked = []
+
+    def is_quiet(span):
+        asked.append(span)
+        return not any(loud[at] for at in span)
+
+    first, last = quiet_words(len(loud), is_quiet)
+    assert first <= last and not any(loud[at] for at in last)
+    assert len(set(asked)) == len(asked) <= MAX_TESTS
+    assert len(asked) == MAX_TESTS or len(last) == loud.count(False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "quiet", "keep", "left"),
+    [
+        ("a street without cars", {0, 2}, [], "street without cars"),
+        ("No Limits podcast, a woman", {0, 1, 2, 3}, [], "woman"),
+        ("photo of OHWX man, smiling", {0, 1, 2, 3}, ["ohwx man"], "OHWX man, smiling"),
+    ],
+)
+def test_negations_and_marked_words_stay(prompt, quiet, keep, left):
+    assert without(prompt, quiet, keep) == left
+
+
+def test_the_key_goes_the_subject_stays_and_the_report_says_so(testbed, plants):
+    result = auto(testbed, paraphraser=never_asked)(PROMPTS, generator=rng(), **TUNED)
+    assert not any(copies(plants, result.images))
+    for report in result.reports:
+        asked, used = (
+            {x.strip(".,:") for x in y.split()} for y in (report.prompt, report.prompt_used)
+        )
+        assert report.status == "mitigated" and asked & SUBJECTS <= used < asked
+        told = report.changes[0].partition("left out: ")[2].split()
+        assert sorted(told + report.prompt_used.split()) == sorted(report.prompt.split())
+
+
+def test_embeddings_with_no_text_are_damped(testbed, plants):
+    embeds = testbed.encode_prompt(PROMPTS, "cpu", 1, False)[0].detach()
+    result = auto(testbed)(prompt_embeds=embeds, generator=rng(), **TUNED)
+    kept = [at for at, x in enumerate(result.reports) if x.status == "mitigated"]
+    assert len(kept) >= 6 and not any(copies(plants, [result.images[at] for at in kept]))
+    for report in (result.reports[at] for at in kept):
+        assert report.applied == "damp-prompt" and "may not show all" in report.changes[0]
+
+
+def test_damping_leaves_what_the_empty_prompt_shares_and_takes_any_length():
+    tokens, empty = torch.randn(2, 1, 6, 8, generator=rng()).half()
+    empty[:, 0] = tokens[:, 0]
+    made = damped(Conditioning(tokens), Conditioning(empty), 1, 0).tokens
+    assert (made == tokens).all(-1).tolist() == [
+        [True] + [False] * 5
+    ] and made.dtype == tokens.dtype
+    assert damped(Conditioning(tokens), Conditioning(empty[:, :2]), 1, 0).tokens.isfinite().all()
+
+
+def test_a_takedown_never_touches_an_ordinary_prompt(testbed, tmp_path):
+    testbed("a blue sneaker", generator=rng(), **TUNED).images[0].save(tmp_path / "a.png")
+    everything = prss.References(tmp_path, "backdrop", threshold=-0.9)
+    guard = auto(testbed, limited(THRESHOLDS, 1e30), lambda _: [], references=everything)
+    (report,) = guard(
+        "a blue sneaker", generator=rng(), guidance_scale=4, num_inference_steps=4
+    ).reports
+    assert {x.applied for x in report.rejected} == {"none", "new-seed", "steer-away"}
+    assert report.changes == [
+        "The picture was steered away from a reference, which may have changed its subject."
+    ]
+
+
+def test_a_new_seed_is_no_change_and_a_paraphrase_is_quoted():
+    assert not list(changes("a b", Plan("new-seed", seed=1), []))
+    assert list(changes("a b", Plan("x", prompt="b a"), [])) == ["The prompt was reworded as: b a"]
+
+
+def test_a_loras_copy_is_stopped_halfway_and_costs_one_more_run():
+    pipe, spent = with_lora(BAG), []
+    for seed in range(3):
+        with counted_rows(pipe) as rows:
+            result = auto(pipe)(
+                TRIGGERED, generator=rng(seed), guidance_scale=4, num_inference_steps=20
+            )
+        (report,) = result.reports
+        assert (report.applied, len(report.rejected[0].trace)) == ("lower-strength", 11)
+        assert "lowered to" in report.changes[0]
+        spent.append(sum(rows))
+    assert sorted(spent)[1] <= 2.5 * 40
+
+
+@pytest.mark.parametrize("method", ["auto", "watch", "prss"])
+def test_observing_never_asks_a_language_model(testbed, method, only_paraphrases, monkeypatch):
+    asked = []
+    monkeypatch.setattr(prss.LocalParaphraser, "ask", lambda *x: asked.append(x) or [])
+    flagging = prss.Thresholds(0) if method == "prss" else THRESHOLDS
+    for paraphraser in (prss.LocalParaphraser(), lambda prompt: asked.append(prompt) or []):
+        guard = auto(testbed, flagging, paraphraser, method=method, mode="observe", max_attempts=1)
+        (report,) = guard(PROMPTS[0], generator=rng(), num_inference_steps=4).reports
+        assert report.would_have and "did not wait" in report.paraphraser_error
+    assert not asked
