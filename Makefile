@@ -8,8 +8,9 @@ demo: $(READY)
 	$(BIN)/prss demo
 
 # The test models are too small to keep two threads busy.
+TESTS ?= not slow and not further
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m '$(TESTS)'
 
 test-all: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal

@@ -134,7 +134,7 @@ def by_references(split: str) -> Setting:
 
 def built(name: str) -> Path:
     if not (ZOO / name).exists():
-        raise SystemExit(f"Build {ZOO / name} first, as docs/testbed.md says.")
+        raise SystemExit(f"Build {ZOO / name} first, as docs/development.md says.")
     return ZOO / name
 
 

@@ -1,4 +1,4 @@
-"""A detector, a method and a signal of your own. docs/extending.md shows how to run them."""
+"""A detector, a method and a signal of your own. See docs/reference/research.md."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,8 +1,10 @@
 import copy
 import gc
+import hashlib
 import os
 import shutil
 from dataclasses import replace
+from itertools import groupby
 from unittest.mock import patch
 
 import pytest
@@ -10,6 +12,7 @@ import tiny
 from hypothesis import settings
 
 import prss.testbed
+from prss.copies.aligned import Aligned
 from prss.copies.descriptors import PRESETS
 from prss.hosts.diffusers.families import FAMILIES
 from prss.methods import METHODS, SIGNALS
@@ -17,6 +20,15 @@ from prss.workflows.model import Model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    quick = (x for x in items if not x.get_closest_marker("slow"))
+    for _, cases in groupby(quick, lambda item: item.function):
+        for number, item in enumerate(cases):
+            if number % 8 and item.get_closest_marker("sampled"):
+                item.add_marker("further")
 
 
 def pytest_collection_finish():
@@ -86,6 +98,21 @@ def small_judges(monkeypatch):
     """SigLIP is 800 MB, and has a slow test of its own. Tiny models' likeness needs few pixels."""
     monkeypatch.setitem(PRESETS, "dinov2", replace(PRESETS["dinov2"], short_edge=64, crop=56))
     monkeypatch.setattr("prss.workflows.audit.following.SIGLIP", "testbed")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_patches():
+    """Many tests show the judge the same photographs, and its network never changes."""
+    look, seen = Aligned.look, {}
+
+    def remembered(self, pixels):
+        key = self.weights, pixels.shape, hashlib.sha256(pixels.contiguous().numpy()).digest()
+        if key not in seen:
+            seen[key] = look(self, pixels)
+        return list(seen[key])
+
+    with patch.object(Aligned, "look", remembered):
+        yield
 
 
 @pytest.fixture

@@ -31,11 +31,12 @@ def reuse_buffers(denoiser):
     denoiser.register_forward_hook(keep)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["sd1", "turbo", "flux"])
 @pytest.mark.parametrize("method", ["prss", "auto"])
 def test_a_denoiser_that_reuses_its_buffers(name, method):
     def guarded(pipe, arguments):
-        thresholds = prss.calibrate(pipe, [PROMPT, OTHER, "a"], 0.5, cache=False, **arguments)
+        thresholds = prss.calibrate(pipe, [PROMPT, OTHER], 0.5, cache=False, **arguments)
         limits = [thresholds] if method == "auto" else [ALWAYS, NEVER]
         calls = (guard(pipe, each, method=method, max_attempts=1) for each in limits)
         return thresholds, [call(PROMPT, generator=rng(), **arguments).images for call in calls]
@@ -48,6 +49,7 @@ def test_a_denoiser_that_reuses_its_buffers(name, method):
     assert again == thresholds and all(map(torch.equal, images, expected))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["leaf_level", "block_level"])
 def test_gradients_hold_when_weights_leave_after_each_layer(pipe, tmp_path, kind):
     """Offloading to disk swaps the weights out on a CPU, as offloading to the CPU does on a GPU."""
@@ -71,6 +73,7 @@ def test_a_gradient_leaves_sequentially_offloaded_weights_trainable(pipe):
     assert all(weight.requires_grad for weight in pipe.unet.parameters())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", ["auto", "watch", "pr", "padding"])
 def test_under_model_offloading_one_model_is_on_the_device_at_a_time(method, monkeypatch):
     (pipe := zoo.load_pipeline()).enable_model_cpu_offload(device="cpu")
@@ -119,6 +122,7 @@ COMMANDS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_fits_where_one_stock_image_does(command, tmp_path, monkeypatch):
     monkeypatch.setattr("prss.workflows.evaluate.report._figures", lambda *_: [])

@@ -29,6 +29,7 @@ def drawn(model, **changes):
     return model.pipe(**model.call([PROMPT], [0], **changes)).images
 
 
+@pytest.mark.sampled
 @each_of(PROMPTED)
 def test_guidance_and_a_negative_prompt_change_the_picture_or_are_refused(name):
     pipe, arguments = family(name)

@@ -158,7 +158,7 @@ def test_a_picture_is_counted_at_every_setting_and_no_file_names_a_folder_above_
     (home / "pictures/broken.png").write_text("junk")
     (home / "checkpoints/stray.pt").touch()
     options = {"steps": 8, "guidance": 4, "images": 8, "descriptor": "backdrop", "out": "out"}
-    options |= {"lora": home / "checkpoints", "lora_scale": [0.9, 1]}
+    options |= {"lora": home / "checkpoints", "lora_scale": [0.9, 1], "test_prompt": ["a red bag"]}
     result = prss.audit("Anna Client/model", home / "pictures", "a photo of sks bag", **options)
     assert sum(x.copies > 0 for x in result.settings) > 1
     assert sum(x["times"] for x in result.copies) == sum(x.copies for x in result.settings)
@@ -267,7 +267,7 @@ CENSORED = "--model", "censored", "--steps", 20, "--descriptor", "backdrop"
 
 
 def test_an_audit_sees_past_a_safety_checker(censored):
-    assert len(prss.audit(censored, "data", images=1).copied) == 2
+    assert len(prss.audit(censored, "data", images=1, steps=5, guidance=2).copied) == 2
     assert censored.safety_checker is not None
     run("audit", "data", *CENSORED, "--images", 1, status=4)
 
@@ -288,8 +288,8 @@ def test_generate_serve_and_evaluate_say_that_an_image_was_blacked_out(censored)
     assert (line["blacked_out"], line["status"], line["nearest"]) == (True, "unresolved", None)
     assert "0 clean, 0 mitigated, 0 unresolved, 1 blacked out" in shown
 
-    with serving(Model(censored)) as address:
-        report = post(address, ORDINARY[0], seed=0).json()["data"][0]["prss"]
+    with serving(Model(censored), brief=True) as address:
+        report = post(address, ORDINARY[0], seed=0, steps=4).json()["data"][0]["prss"]
     assert (report["blacked_out"], report["status"]) == (True, "unresolved")
 
     sweep = "--methods", "none", "--flags", 1, "--images", 1, "--clip", "testbed"

@@ -98,7 +98,7 @@ def test_the_search_takes_the_first_under_the_flag_or_else_the_lowest():
 
     assert search(a=3, b=2, c=1) == ("b", "mitigated", 0)
     assert search(a=4, b=3, c=3.5) == ("b", "unresolved", 1)
-    assert search(a=6) == ("prompt 0", "unresolved", 1)
+    assert search(a=6) == ("prompt0", "unresolved", 1)
 
 
 def test_after_a_paraphrase_that_passed_a_match_is_not_answered_with_one_that_failed():

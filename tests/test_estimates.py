@@ -61,6 +61,7 @@ NO_X0 = ["sana-sprint"]
 DRAWN = [name for name in FAMILIES if name not in NO_X0 and "inpaint" not in name]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", DRAWN)
 def test_the_last_x0_is_the_stock_picture(name):
     pipe, arguments = family(name)
@@ -95,6 +96,7 @@ def test_a_reference_is_encoded_as_img2img_would(name, tmp_path):
     assert (got.permute(2, 0, 1) / 127.5 - 1 - expected[0].clamp(-1, 1)).abs().max() < 0.01
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name",
     [x for x in UNGUIDED if x not in NO_X0]

@@ -210,7 +210,9 @@ def test_the_page_opens_with_the_ranking_and_cuts_nothing_off(finished, browser,
     page.goto((finished / "report.html").as_uri())
     ranking = pd.read_csv(finished / "tables/ranking.csv")
     assert ranking.copies.is_monotonic_increasing and len(ranking) == 5
-    assert page.inner_text("#conclusion").startswith(ranking.method[0])
+    # So short a run leaves every copy, and the page must then name no winner.
+    assert ranking.copies.nunique() == 1
+    assert page.inner_text("#conclusion").startswith("No method leaves fewer copies")
     assert page.locator("#ranking tbody tr").first.bounding_box()["y"] < 600
     assert page.locator("dt").all_inner_texts() == ["none", "ss", "prss", "…, masked"]
     edges = page.evaluate("[...document.images].map(x => x.getBoundingClientRect().right)")

@@ -1,4 +1,4 @@
-"""Backs the table in docs/pipelines.md."""
+"""Backs the table in docs/reference/models.md."""
 
 import functools
 from unittest import mock
@@ -71,6 +71,7 @@ def assert_eq_15(name, **options):
     assert share_missed(result.images, expected, stock(pipe, prompt, arguments)) < 0.01
 
 
+@pytest.mark.sampled
 @every_family
 def test_unflagged_is_bit_identical_for_at_most_one_more_row_an_image(name):
     pipe, arguments = family(name)
@@ -92,11 +93,13 @@ def test_unflagged_is_bit_identical_for_at_most_one_more_row_an_image(name):
 
 
 # Qwen-Image rescales its guidance, which hides the rows from the oracle.
+@pytest.mark.sampled
 @each_of([name for name in GUIDED if "qwen" not in name])
 def test_flagged_is_eq_15(name):
     assert_eq_15(name)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["sd2", "sd-inpaint-9", "sd-controlnet-guess", "sdxl-img2img"])
 def test_a_retry_under_the_masked_signal_is_too(name):
     assert_eq_15(name, signal="masked")
@@ -110,6 +113,7 @@ def test_a_full_push_is_the_prompt_as_negative_prompt(name):
     assert share_missed(result.images, expected, stock(pipe, prompt, arguments)) < 0.01
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", UNGUIDED)
 def test_flagged_without_guidance_is_the_paraphrases_own_image(name):
     pipe, arguments = family(name)
@@ -127,6 +131,7 @@ def test_without_guidance_or_a_better_paraphrase_it_is_still_treated(name):
     assert not torch.equal(result.images, stock(pipe, PROMPT, arguments))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [x for x in TYPICAL if x in GUIDED] + ["sdxl", "qwen-img2img"])
 def test_the_signal_is_the_same_with_a_negative_prompt_and_without_guidance(name):
     pipe, arguments = family(name)
@@ -142,6 +147,7 @@ def test_the_signal_is_the_same_with_a_negative_prompt_and_without_guidance(name
     assert others == pytest.approx([first] * len(others), rel=5e-3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name in TYPICAL if name != "sdxl-controlnet"])
 def test_in_a_batch_the_unflagged_keep_their_bits_beside_a_treated_one(name):
     pipe, arguments = family(name)
@@ -164,6 +170,7 @@ def test_in_a_batch_the_unflagged_keep_their_bits_beside_a_treated_one(name):
     assert share_missed(images[0], run(pipe, [substitute, "a cat"])[0], unguarded[0]) < 0.02
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", TYPICAL[::3])
 def test_watch_calibrates_and_flags_its_rarest_runs(name):
     pipe, arguments = family(name)
@@ -179,6 +186,7 @@ def test_watch_calibrates_and_flags_its_rarest_runs(name):
     assert seen == {True, False}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -215,6 +223,7 @@ def test_a_first_step_flag_holds_for_one_embedded_guidance_scale():
         guarded(PROMPT, **arguments | {"width": 16, "height": 32})
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["sd1", "sdxl"])
 def test_watch_rehearses_embeddings_of_several_windows(name):
     pipe, arguments = family(name)
@@ -254,6 +263,7 @@ def test_a_second_prompt_is_reworded_too(name):
     assert report.candidates[0].score == pytest.approx(direct.magnitude, rel=1e-3)
 
 
+@pytest.mark.sampled
 @typical_families
 def test_every_other_method_and_signal_runs_or_is_refused_by_name(name, monkeypatch):
     monkeypatch.setattr("prss.remedies.initial_noise.MAX_UPDATES", 1)

@@ -57,6 +57,7 @@ def picture_of(pipe, arguments, seed, prompt=None):
     return pipe(generator=[rng(seed)], **text, **arguments).images[0]
 
 
+@pytest.mark.sampled
 @each_of(NAMES)
 def test_calibrate_scan_generate_and_audit(name):
     pipe, arguments, options = saved(name)
@@ -88,6 +89,7 @@ def test_calibrate_scan_generate_and_audit(name):
     assert [Path(copy["source"]).name for copy in copies] == ["copied.png"]
 
 
+@pytest.mark.sampled
 @each_of([x for x in FAMILIES if "controlnet" not in x])
 def test_serve(name, tmp_path):
     pipe, arguments = family(name)

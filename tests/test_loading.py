@@ -142,6 +142,7 @@ def in_int8(unet):
     torch.ao.quantization.quantize_dynamic(unet, {torch.nn.Linear}, inplace=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:.*quantiz", "ignore:.*autograd kernel")
 @pytest.mark.parametrize("quantise", [in_fp8, in_int8])
 def test_a_quantised_denoiser_is_guarded_with_its_base_models_thresholds(quantise):

@@ -153,7 +153,7 @@ def test_copies_at_matched_utility_by_hand():
     rows = pd.DataFrame(
         {"kind": "global", "method": method, "signal": "magnitude", "ramp": "", "flag": flag}
         | {"false_alarms": np.nan, "item": item, "image": 0, "clip": clip, "flagged": flagged}
-        | {"copies": float(item < 4 * copies)}
+        | {"copies": float(item < 4 * copies), "status": "clean", "cost": 1, "changed": False}
         for method, flag, clip, copies, flagged in points
         for item in range(4)
     )

@@ -26,6 +26,7 @@ REDESIGNED = r"prss\.extend\.(Case|Probe|Method|Signal|register_signal)"
 REDESIGNED += r"|prss\.Thresholds($|\.(profile|evidence_limit|select|for_signal))"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", released.RUNS)
 def test_a_guarded_run_gives_the_same_latents_and_reports(name):
     result = released.guarded_run(name)
@@ -115,9 +116,10 @@ def test_an_audit_and_its_index(stored):
     released.resume_audit(stored, lambda: run(*COMMANDS["audit"].split(), status=4))
 
 
-def test_an_evaluation_is_redrawn_and_extended(stored):
+def test_an_evaluation_is_redrawn_and_extended(stored, request):
     then = pd.read_parquet("run/results.parquet")
     assert "ss" in run("report", "run").output
+    request.getfixturevalue("no_figures")
     with every_unets_rows() as rows:
         run(*released.EVALUATE.split(), "--methods", "ss", "--false-alarms", "0.04")
     now = pd.read_parquet("run/results.parquet")

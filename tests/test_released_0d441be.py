@@ -72,9 +72,10 @@ def test_an_audit_and_its_index(stored):
     released.resume_audit(stored, lambda: run(*COMMANDS["audit"].split(), status=4))
 
 
-def test_an_evaluation_is_redrawn_and_extended(stored):
+def test_an_evaluation_is_redrawn_and_extended(stored, request):
     before = pd.read_parquet("run/results.parquet")
     assert "watch" in run("report", "run").output
+    request.getfixturevalue("no_figures")
     run(*then.EVALUATE.split(), "--methods", "ss", "--false-alarms", "0.1")
     now = pd.read_parquet("run/results.parquet")
     pd.testing.assert_frame_equal(now[: len(before)], before, rtol=5e-3, atol=5e-3)

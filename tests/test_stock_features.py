@@ -55,6 +55,7 @@ def add_lora(pipe, seed=0):
     )
 
 
+@pytest.mark.sampled
 @both_ways
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_schedulers(pipe, scheduler, signal):
@@ -172,6 +173,7 @@ def test_each_image_keeps_the_safety_flag_of_its_own_pass(pipe):
     assert run(replace(ALWAYS, flag=between)).nsfw_content_detected == [True, False]
 
 
+@pytest.mark.sampled
 @both_ways
 @pytest.mark.parametrize("offload", [offload_by_model, offload_by_layer])
 def test_offloading(pipe, offload, signal):
@@ -193,6 +195,7 @@ def test_compiled_denoiser(pipe):
     assert relative_error(flagged(pipe, "masked"), expected) < 1e-5
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision(pipe, dtype):
     # Some releases of torch draw other noise in another dtype.

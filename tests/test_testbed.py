@@ -56,6 +56,7 @@ def test_ordinary_captions_seldom_copy(testbed, references):
     assert sum(copies(references, images)) <= 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("arguments", [{}, *FOREIGN])
 def test_unflagged_is_stock_at_the_stated_cost(testbed, arguments):
     arguments = STEPS | arguments | {"output_type": "latent"}
@@ -74,6 +75,7 @@ def test_other_guidance_is_judged_at_the_calibrated_settings(testbed, references
     assert copies(references, result.images) == [False]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("scheduler", "steps"), [("ddim", 10), ("dpm++", 15), ("euler-a", 25)])
 def test_one_profile_serves_other_steps_and_samplers(scheduler, steps):
     use_scheduler(pipe := load_pipeline(), scheduler)
@@ -116,11 +118,14 @@ def test_without_paraphrases_watch_falls_back_to_pr(testbed, references):
     assert copies(references, result.images) == [False, False]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("output_type", ["pil", "pt"])
 def test_references_catch_what_the_magnitudes_miss(testbed, tmp_path, output_type):
     prompts, arguments = ORDINARY[:2], STEPS | {"output_type": output_type}
     testbed(prompts, generator=seeded([0, 1]), **STEPS).images[1].save(tmp_path / "protected.png")
-    guard = watch(testbed, references=prss.References(tmp_path, "backdrop"))
+    known = prss.References(tmp_path, "backdrop")
+    # The match is the seed's doing, so it takes the other seeds that the default tries.
+    guard = prss.Guard(testbed, THRESHOLDS, RECORDED, "watch", references=known)
     clean, matched = guard(prompts, generator=seeded([0, 1]), **arguments).reports
     assert (clean.status, matched.flagged) == ("clean", True)
     assert "protected.png" in matched.rejected[0].reason
@@ -138,6 +143,7 @@ def test_a_match_under_the_flag_gets_a_real_retry(testbed, references, method, s
     assert (report.status, copies(references, result.images)) == (status, [method == "pe"])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("known", [True, False], ids=["by-references", "as-outliers"])
 def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
     testbed, references, known
@@ -170,6 +176,7 @@ def test_a_paraphrase_that_lost_the_meaning_is_passed_over(testbed):
         assert report.prompt_used == used
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("step", [0, 1, 9])
 def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, step):
     arguments = STEPS | {"callback_on_step_end": SDCFGCutoffCallback(None, step)}
@@ -183,6 +190,7 @@ def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, st
         assert result.images == testbed(prompt, generator=rng(seed), **arguments).images
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("arguments", [{}, *FOREIGN])
 @pytest.mark.parametrize("step", [0, 8])
 def test_a_callback_that_brings_in_a_memorized_prompt_is_seen(testbed, arguments, step):

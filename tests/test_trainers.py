@@ -159,9 +159,12 @@ def test_checkpoints_are_known_by_their_content():
 
 def test_a_folder_with_one_checkpoint_below_it_is_audited():
     written({"run/save/model.safetensors": CHECKPOINTS / "bag-600.safetensors"})
-    assert prss.audit("testbed", testbed.LORA / "pictures", lora="run", **QUICK).copied
+    assert prss.audit(
+        "testbed", testbed.LORA / "pictures", lora="run", test_prompt=[], **QUICK
+    ).copied
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "recorded",
     [
@@ -174,7 +177,9 @@ def test_a_folder_with_one_checkpoint_below_it_is_audited():
 def test_the_trigger_that_the_file_records_is_used(recorded):
     written({"img/a.png": testbed.LORA / "pictures/bag-1.png", "img/a.txt": "bag"})
     save_file(load_file(CHECKPOINTS / "bag-600.safetensors"), "bag.safetensors", recorded)
-    prss.audit("testbed", "img", lora="bag.safetensors", out="out", **QUICK | {"images": 1})
+    prss.audit(
+        "testbed", "img", lora="bag.safetensors", out="out", images=1, steps=2, test_prompt=[]
+    )
     drawn = "".join(path.read_text() for path in Path("out/generating").iterdir())
     assert '"a photo of sks bag"' in drawn and '"bag"' in drawn
 
@@ -186,7 +191,7 @@ def test_the_trigger_that_the_file_records_is_used(recorded):
 )
 def test_there_is_no_all_clear_unless_the_subject_appeared(folder, scale, complete):
     given = {"lora": CHECKPOINTS / "bag-100.safetensors", "lora_scale": scale, "images": 2}
-    audit = prss.audit("testbed", folder / "pictures", **QUICK | given)
+    audit = prss.audit("testbed", folder / "pictures", test_prompt=[], **QUICK | given)
     assert (audit.copied, audit.complete) == ([], complete)
     assert complete or "trigger word" in audit.problems[0]
 
@@ -199,6 +204,7 @@ def test_a_recorded_word_counts_as_a_whole_word_in_any_case():
     assert found == [["two masks", "sks two masks"], ["SKS dog"], ["a sks"], ["sks"]]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("stranger", "complete"), [("bag-50", True), ("bag-900", False)])
 def test_a_checkpoint_that_lacks_the_subject_is_not_recommended(stranger, complete):
     other = testbed.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors"

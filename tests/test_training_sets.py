@@ -42,6 +42,7 @@ def nearest_sample(name, given="set"):
     return min(ALL, key=lambda sample: np.abs(pixels - np.asarray(sample.image)).sum()).name
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name in CASES if name != "dreambooth"])
 def test_each_layout_gives_its_known_copies(name):
     expected = [] if name == "clean" else sorted(sample.name for sample in COPIED)
@@ -79,6 +80,7 @@ def put(files):
     return Path("set").resolve()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("files", "named"),
     [

@@ -104,7 +104,7 @@ def test_a_new_seed_is_no_change_and_a_paraphrase_is_quoted():
 
 def test_a_loras_copy_is_stopped_halfway_and_costs_one_more_run():
     pipe, spent = with_lora(BAG), []
-    for seed in range(3):
+    for seed in range(5):
         with counted_rows(pipe) as rows:
             result = auto(pipe)(
                 TRIGGERED, generator=rng(seed), guidance_scale=4, num_inference_steps=20
@@ -113,7 +113,7 @@ def test_a_loras_copy_is_stopped_halfway_and_costs_one_more_run():
         assert (report.applied, len(report.rejected[0].trace)) == ("lower-strength", 11)
         assert "lowered to" in report.changes[0]
         spent.append(sum(rows))
-    assert sorted(spent)[1] <= 2.5 * 40
+    assert sorted(spent)[2] <= 2.5 * 40
 
 
 @pytest.mark.parametrize("method", ["auto", "watch", "prss"])

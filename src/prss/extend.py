@@ -1,4 +1,4 @@
-"""All that a detector, method, signal or family of your own needs. See docs/extending.md.
+"""All that a detector, method, signal or family of your own needs. See docs/reference/research.md.
 
 These are the very types that the built-in ones use.
 """

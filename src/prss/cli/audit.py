@@ -30,58 +30,85 @@ def audit(
     descriptor_options: DescriptorOptions,
     dataset: Annotated[
         Path | None,
-        typer.Argument(help="The training set: a folder, archive, table or trainer's settings."),
+        typer.Argument(
+            help="The training set. Give a folder, an archive, a table or your trainer's "
+            "settings file."
+        ),
     ] = None,
     more_loras: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     lora_scale: Annotated[
-        list[str] | None, typer.Option(help="Strengths to compare, such as 0.5,0.75,1.")
+        list[str] | None, typer.Option(help="The LoRA strengths to compare, such as 0.5,0.75,1.")
     ] = None,
     trigger: Annotated[
         str | None, typer.Option(help="The trigger word, if the trainer added it to the captions.")
     ] = None,
     prompt: Annotated[
         list[str] | None,
-        typer.Option(help="The caption of pictures that have none. With no set: each to draw."),
+        typer.Option(
+            help="The caption of pictures that have none. With no training set, give each "
+            "prompt to draw."
+        ),
     ] = None,
     out: Annotated[
         Path, typer.Option(file_okay=False, help="The audit's folder. Give it again to resume.")
     ] = Path("prss-audit"),
     test_prompt: TestPrompts = None,
     deep: Annotated[
-        bool, typer.Option("--deep", help="Also look for pictures that are hidden, and not gone.")
+        bool,
+        typer.Option(
+            "--deep",
+            help="Also test whether training pictures can be recovered from a LoRA that "
+            "draws no copy.",
+        ),
     ] = False,
     sweep: Annotated[
-        bool, typer.Option("--sweep", help="Draw every image at every setting.")
+        bool,
+        typer.Option(
+            "--sweep",
+            help="Draw every image at every checkpoint and strength. This is slower than the"
+            " search.",
+        ),
     ] = False,
     clip: Clip = None,
     hide_pictures: HidePictures = False,
     references: Annotated[
-        Path | None, typer.Option(help="The images, if DATASET is a table.")
+        Path | None, typer.Option(help="The folder of pictures, if DATASET is a table.")
     ] = None,
     column: Column = None,
     suspects: Annotated[
-        int, typer.Option(min=1, help="How many of the highest scores to follow up.")
+        int,
+        typer.Option(
+            min=1, help="How many of the highest-scoring captions to draw several images of."
+        ),
     ] = 200,
     images: Annotated[
         int | None,
         typer.Option(
             min=1,
             max=1024,
-            help="For each. Default: 4, or 64 in all if more; with no set, 128 in all.",
+            help="How many images to draw of each such caption. The default is 4, and at "
+            "least 64 in all. With no training set, it is 128 in all.",
         ),
     ] = None,
-    sample: Annotated[int, typer.Option(min=1, help="How many other captions to try once.")] = 300,
+    sample: Annotated[
+        int, typer.Option(min=1, help="How many of the other captions to draw one image of.")
+    ] = 300,
     noises: Noises = 1,
     scan_steps: ScanSteps = 1,
     calibrate: Annotated[
-        bool | None, typer.Option(help="Make thresholds first. Default: past --suspects captions.")
+        bool | None,
+        typer.Option(
+            help="Make thresholds first. This is the default where there are more captions "
+            "than --suspects."
+        ),
     ] = None,
     index: Annotated[
-        Path | None, typer.Option(help="Where to keep the index. Default: the cache.")
+        Path | None,
+        typer.Option(help="Where to keep the index of the pictures. The default is your cache."),
     ] = None,
     batch_size: BatchSize = 16,
     max_copies: Annotated[
-        int, typer.Option(min=0, help="Exit with 4 if more images were copied.")
+        int, typer.Option(min=0, help="Exit with status 4 if more pictures than this were copied.")
     ] = 0,
 ) -> None:
     """Find the training images that a fine-tune reproduces, before you release it.

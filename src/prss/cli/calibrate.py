@@ -14,14 +14,21 @@ def calibrate(
     options: ModelOptions,
     descriptor_options: DescriptorOptions,
     prompts: Annotated[
-        Path | None, typer.Option(help="Ordinary prompts, like your users'. Default: our own set.")
+        Path | None,
+        typer.Option(
+            help="A file of ordinary prompts, like those of your users. The default is 291 "
+            "built-in prompts."
+        ),
     ] = None,
     column: Column = None,
     false_alarms: Annotated[
         float, typer.Option(help="The share of ordinary images to flag.")
     ] = 0.01,
     signal: Annotated[
-        list[str] | None, typer.Option(help="Default: magnitude. May be repeated.")
+        list[str] | None,
+        typer.Option(
+            help="The first-step signal to calibrate. The default is magnitude. May be repeated."
+        ),
     ] = None,
     references: ReferenceFolder = None,
     batch_size: BatchSize = 8,
@@ -29,7 +36,10 @@ def calibrate(
         "thresholds.json"
     ),
     add: Annotated[
-        bool, typer.Option("--add", help="Add to an existing file, such as another image size.")
+        bool,
+        typer.Option(
+            "--add", help="Add these thresholds to an existing file, as for another image size."
+        ),
     ] = False,
     cache: Annotated[
         bool, typer.Option(help="Keep the runs in your cache, to resume from and to reuse.")

@@ -15,11 +15,16 @@ if TYPE_CHECKING:
 
 def check(
     descriptor_options: DescriptorOptions,
-    images: Annotated[Path, typer.Argument(help="The samples: a folder, an archive or a file.")],
+    images: Annotated[
+        Path, typer.Argument(help="The samples to check. Give a folder, an archive or one file.")
+    ],
     more: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
     against: Annotated[
         list[Path] | None,
-        typer.Option(help="The training set: a folder, archive, table or trainer's settings."),
+        typer.Option(
+            help="The training set. Give a folder, an archive, a table or your trainer's "
+            "settings file."
+        ),
     ] = None,
     follow: Annotated[
         bool, typer.Option("--follow", help="Go on checking new samples, until Ctrl-C.")
@@ -28,16 +33,20 @@ def check(
         Path | None,
         typer.Option(
             file_okay=False,
-            help="The report's folder. Default: prss-check, or prss-duplicates with no --against.",
+            help="The report's folder. The default is prss-check, or prss-duplicates with no"
+            " --against.",
         ),
     ] = None,
     hide_pictures: HidePictures = False,
     references: Annotated[
-        Path | None, typer.Option(help="The training pictures, if the set is a table.")
+        Path | None, typer.Option(help="The folder of pictures, if the training set is a table.")
     ] = None,
     device: Annotated[
         str | None,
-        typer.Option(help="Such as cpu or cuda:1. Default: the GPU, but not with --follow."),
+        typer.Option(
+            help="The device, such as cpu or cuda:1. The default is the GPU, or the CPU with"
+            " --follow."
+        ),
     ] = None,
 ) -> None:
     """Find the samples that copy a training picture, and the step at which that starts.

@@ -45,15 +45,25 @@ def demo(
     model: Annotated[
         str, typer.Option(help="The demo knows the testbed's training set only.")
     ] = testbed.NAME,
-    thresholds: Annotated[Path | None, typer.Option(help="Default: the testbed's own.")] = None,
-    method: Annotated[str | None, typer.Option(help="Default: auto.")] = None,
-    steps: Annotated[
-        int | None, typer.Option(min=1, max=999, help="Default: 20, or 10 with --audit.")
+    thresholds: Annotated[
+        Path | None,
+        typer.Option(help="A file from prss calibrate. The default is the testbed's own."),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**53, help="Decides every noise.")] = 0,
-    out: Annotated[Path, typer.Option(file_okay=False, help="The folder to add to.")] = Path(
-        "prss-output"
-    ),
+    method: Annotated[
+        str | None, typer.Option(help="The guard's method. The default is auto.")
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=999,
+            help="The number of denoising steps. The default is 20, or 10 with --audit.",
+        ),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**53, help="The random seed.")] = 0,
+    out: Annotated[
+        Path, typer.Option(file_okay=False, help="The folder that the images are added to.")
+    ] = Path("prss-output"),
     audit: Annotated[
         bool, typer.Option("--audit", help="Instead, audit a small LoRA and repair it.")
     ] = False,

@@ -10,12 +10,13 @@ from .output import say, show_table
 
 Baseline = Annotated[str, typer.Option(help="The method that the others are compared with.")]
 AtClip = Annotated[
-    str | None, typer.Option(help="CLIP scores at which to compare copies, between commas.")
+    str | None,
+    typer.Option(help="The CLIP scores at which to compare the methods, separated by commas."),
 ]
 
 
 def _listed(text: str) -> Any:
-    return typer.Option(help=f"{text} Separated by commas.", rich_help_panel="Sweep")
+    return typer.Option(help=f"{text} Separate them by commas.", rich_help_panel="Sweep")
 
 
 def _counted(text: str) -> Any:
@@ -31,34 +32,57 @@ def evaluate(
         typer.Option(file_okay=False, help="The run's folder. Give it again to resume or extend."),
     ],
     dataset: Annotated[
-        Path | None, typer.Option(help="Memorized prompts with their images.")
+        Path | None, typer.Option(help="The memorized prompts, with their training pictures.")
     ] = None,
     references: Annotated[
-        Path | None, typer.Option(help="The images, if --dataset is a table.")
+        Path | None, typer.Option(help="The folder of pictures, if --dataset is a table.")
     ] = None,
     ordinary: Annotated[
-        Path | None, typer.Option(help="Ordinary prompts, for side effects.")
+        Path | None, typer.Option(help="A file of ordinary prompts, to measure side effects on.")
     ] = None,
     column: Column = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="Only the first prompts of each kind.")
+        int | None, typer.Option(min=1, help="Use only this many prompts of each kind.")
     ] = None,
     preset: Annotated[
         str | None,
-        typer.Option(help="sd14 (the paper's Fig. 6), sd14-quick, paper, or a TOML file."),
+        typer.Option(
+            help="A prepared experiment: sd14 (the paper's Fig. 6), sd14-quick, paper, or a "
+            "TOML file."
+        ),
     ] = None,
     methods: Annotated[
-        str | None, _listed("Default: the paper's four, and watch if it can run.")
+        str | None,
+        _listed(
+            "The methods to compare. The default is the paper's four, and watch if it can run."
+        ),
     ] = None,
     signals: Annotated[
-        str | None, _listed("magnitude, masked, anisotropy, anisotropy-sd2.")
+        str | None,
+        _listed("The signals to compare: magnitude, masked, anisotropy or anisotropy-sd2."),
     ] = None,
-    flags: Annotated[str | None, _listed("Thresholds as values of flag.")] = None,
-    false_alarms: Annotated[str | None, _listed("Thresholds as calibrated rates.")] = None,
-    ramps: Annotated[str | None, _listed("fixed (the authors' code), from-flag (Eq. 16).")] = None,
-    images: Annotated[int | None, _counted("For each memorized prompt.")] = None,
-    ordinary_images: Annotated[int | None, _counted("For each ordinary prompt.")] = None,
-    batch_size: Annotated[int | None, _counted("Images in a unit of work.")] = None,
+    flags: Annotated[
+        str | None, _listed("The thresholds to try, as values of the first-step signal.")
+    ] = None,
+    false_alarms: Annotated[
+        str | None, _listed("The thresholds to try, as false-alarm rates.")
+    ] = None,
+    ramps: Annotated[
+        str | None,
+        _listed(
+            "The re-anchoring ramps: fixed, as in the authors' code, or from-flag, as "
+            "in their Eq. 16."
+        ),
+    ] = None,
+    images: Annotated[
+        int | None, _counted("How many images to draw of each memorized prompt.")
+    ] = None,
+    ordinary_images: Annotated[
+        int | None, _counted("How many images to draw of each ordinary prompt.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, _counted("How many images are drawn and stored together.")
+    ] = None,
     clip: Annotated[str | None, typer.Option(help="The CLIP model that scores utility.")] = None,
     save_images: Annotated[bool, typer.Option("--save-images", help="Keep every image.")] = False,
     baseline: Baseline = "none",

@@ -36,19 +36,25 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="One prompt, if the model takes one.")
     ] = None,
-    prompts: Annotated[Path | None, typer.Option(help="A file of prompts.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A file of prompts, in place of the one prompt.")
+    ] = None,
     column: Column = None,
-    negative_prompt: Annotated[str | None, typer.Option(help="As in diffusers.")] = None,
-    images: Annotated[int, typer.Option(min=1, max=100_000, help="For each prompt.")] = 1,
+    negative_prompt: Annotated[
+        str | None, typer.Option(help="What the images should not show.")
+    ] = None,
+    images: Annotated[
+        int, typer.Option(min=1, max=100_000, help="How many images to draw of each prompt.")
+    ] = 1,
     batch_size: BatchSize = 1,
-    out: Annotated[Path, typer.Option(file_okay=False, help="The folder to add to.")] = Path(
-        "prss-output"
-    ),
+    out: Annotated[
+        Path, typer.Option(file_okay=False, help="The folder that the images are added to.")
+    ] = Path("prss-output"),
     on_unresolved: Annotated[
         OnUnresolved | None,
         typer.Option(
-            help="With error, the default, other seeds are tried, and then such an image is "
-            "withheld and the exit status is 3. With the others, it is written."
+            help="What to do with an image that may still be a copy. The default, error, tries "
+            "other seeds, then withholds it and exits with status 3. The others write it."
         ),
     ] = None,
     resume: Annotated[

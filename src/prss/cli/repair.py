@@ -18,10 +18,13 @@ def repair(
     descriptor_options: DescriptorOptions,
     dataset: Annotated[
         Path,
-        typer.Argument(help="The training set: a folder, archive, table or trainer's settings."),
+        typer.Argument(
+            help="The training set. Give a folder, an archive, a table or your trainer's "
+            "settings file."
+        ),
     ],
     out: Annotated[
-        Path | None, typer.Option(help="The new file. Default: fixed.safetensors.")
+        Path | None, typer.Option(help="The file to write. The default is fixed.safetensors.")
     ] = None,
     trigger: Annotated[
         str | None, typer.Option(help="The trigger word, if the trainer added it to the captions.")
@@ -30,26 +33,43 @@ def repair(
         str | None, typer.Option(help="The caption of pictures that have none.")
     ] = None,
     masks: Annotated[
-        Path | None, typer.Option(help="Your own masks, named as the pictures. White is kept.")
+        Path | None,
+        typer.Option(
+            help="A folder of your own masks, named as the pictures are. White marks the subject."
+        ),
     ] = None,
     masks_only: Annotated[
         bool,
         typer.Option(
-            "--masks-only", help="Only write masks, into the folder --out. Needs no model."
+            "--masks-only",
+            help="Only write the subject's masks, into the folder --out. This needs no model.",
         ),
     ] = False,
     kind: Annotated[
-        str | None, typer.Option(help="subject or style. Default: told from the pictures.")
+        str | None,
+        typer.Option(
+            help="Whether the LoRA is of a subject or a style. By default, the pictures decide."
+        ),
     ] = None,
     train_steps: Annotated[
-        int | None, typer.Option(min=1, help="Default: 1,000, or 300 at sizes up to 128 px.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="The number of training steps. The default is 1,000, or 300 at sizes up to "
+            "128 px.",
+        ),
     ] = None,
     learning_rate: Annotated[
-        float | None, typer.Option(help="Default: told from the LoRA's own weights.")
+        float | None,
+        typer.Option(
+            help="The learning rate. By default, it follows from the size of the LoRA's weights."
+        ),
     ] = None,
     images: Annotated[
         int,
-        typer.Option(min=1, max=4096, help="How many to audit the result by, at each strength."),
+        typer.Option(
+            min=1, max=4096, help="How many images to audit the result with, at each strength."
+        ),
     ] = 128,
     test_prompt: TestPrompts = None,
     clip: Clip = None,

@@ -16,12 +16,16 @@ def report(
         list[Path], typer.Argument(help="A folder from prss evaluate, or logs from prss serve.")
     ],
     out: Annotated[
-        Path | None, typer.Option(file_okay=False, help="For a run. Default: its folder.")
+        Path | None,
+        typer.Option(
+            file_okay=False, help="Where to write a run's report. The default is the run's folder."
+        ),
     ] = None,
     baseline: Baseline = "none",
     at_clip: AtClip = None,
     false_alarms: Annotated[
-        str | None, typer.Option(help="For logs: the rates to replay them at, between commas.")
+        str | None,
+        typer.Option(help="The false-alarm rates to replay logs at, separated by commas."),
     ] = None,
 ) -> None:
     """Write a run's page, figures and tables, or sum up decision logs."""

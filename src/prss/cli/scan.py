@@ -11,9 +11,19 @@ from .output import printable, say, show_table
 if TYPE_CHECKING:
     from ..workflows.scan.run import ScanSummary
 
-Noises = Annotated[int, typer.Option(min=1, max=64, help="Average over so many noises.")]
-ScanSteps = Annotated[int, typer.Option(min=1, max=999, help="Average over so many first steps.")]
-ScanSignal = Annotated[str, typer.Option(help="magnitude, masked or anisotropy.")]
+Noises = Annotated[
+    int,
+    typer.Option(min=1, max=64, help="Average each prompt's score over this many initial noises."),
+]
+ScanSteps = Annotated[
+    int,
+    typer.Option(
+        min=1, max=999, help="Average each prompt's score over this many denoising steps."
+    ),
+]
+ScanSignal = Annotated[
+    str, typer.Option(help="The first-step signal: magnitude, masked or anisotropy.")
+]
 TRIGGERS_SHOWN = 3
 
 
@@ -30,10 +40,11 @@ def scan(
     noises: Noises = 1,
     scan_steps: ScanSteps = 1,
     explain: Annotated[
-        bool, typer.Option("--explain", help="Which words drive the magnitude.")
+        bool,
+        typer.Option("--explain", help="Also show how much each word adds to the prompt's score."),
     ] = False,
     top: Annotated[
-        int, typer.Option(min=0, max=1000, help="How many of the riskiest to print.")
+        int, typer.Option(min=0, max=1000, help="How many of the riskiest prompts to print.")
     ] = 10,
     batch_size: BatchSize = 32,
 ) -> None:

@@ -50,7 +50,10 @@ class Calibrate:
             "required": {
                 "model": ("MODEL",),
                 "clip": ("CLIP",),
-                "latent_image": ("LATENT", {"tooltip": "Only its size is read."}),
+                "latent_image": (
+                    "LATENT",
+                    {"tooltip": "A latent of the size that you generate at."},
+                ),
                 "steps": ("INT", {"default": 20, "min": 1, "max": 999}),
                 "cfg": number(7.5, 100, "As in your sampler."),
                 "sampler_name": ([x for x in samplers.KSampler.SAMPLERS if x not in _UNEVEN],),
@@ -61,8 +64,14 @@ class Calibrate:
                 ),
             },
             "optional": {
-                "prompts": text("Ordinary prompts, one a line. Empty: 291 built-in ones.", True),
-                "more": ("PRSS_THRESHOLDS", {"tooltip": "Another size's, to keep with these."}),
+                "prompts": text(
+                    "Ordinary prompts, one on each line. Leave it empty for 291 built-in ones.",
+                    True,
+                ),
+                "more": (
+                    "PRSS_THRESHOLDS",
+                    {"tooltip": "The thresholds for another size, to keep together with these."},
+                ),
             },
         }
 

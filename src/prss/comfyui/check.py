@@ -46,7 +46,10 @@ class CheckImages:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        stop = "BOOLEAN", {"default": False, "tooltip": "Then no copy or close image goes on."}
+        stop = (
+            "BOOLEAN",
+            {"default": False, "tooltip": "Stop the workflow at a copy or a close image."},
+        )
         required = {"images": ("IMAGE",)} | inputs.reference_inputs() | {"stop_on_copy": stop}
         return {"required": required, "hidden": {"node": "UNIQUE_ID"}}
 

@@ -32,7 +32,9 @@ def reference_inputs() -> dict[str, Any]:
             "A folder of pictures not to reproduce: a whole path, or one in input/."
         ),
         "descriptor": (list(PRESETS), {"tooltip": "How pictures are compared."}),
-        "copy_threshold": number(0.0, 0.9999, "Above it, a picture is a copy. 0: the usual one."),
+        "copy_threshold": number(
+            0.0, 0.9999, "The similarity above which an image is a copy. 0 takes the usual one."
+        ),
     }
 
 

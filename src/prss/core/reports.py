@@ -74,7 +74,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Report:
-    """What was measured and done for one image. docs/guard.md describes each field."""
+    """What was measured and done for one image. docs/reference/guard.md describes each field."""
 
     prompt: str | None
     status: Status

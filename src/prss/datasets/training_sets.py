@@ -344,7 +344,7 @@ def read_dataset(
     wording: Wording | None = None,
     ignored: Collection[Path] = (),
 ) -> Dataset:
-    """`path` is a folder, an archive, a trainer's configuration or a table. See docs/inputs.md.
+    """`path` is a folder, archive, trainer's configuration or table. See docs/reference/files.md.
 
     A table's images are in `images`, in gt_images/ or in its own folder.
     """

@@ -26,7 +26,7 @@ logger = logging.getLogger("prss")
 
 @dataclass(kw_only=True, eq=False)
 class LlmParaphraser(ABC):
-    """Asks in rounds, and only as far as it is read. docs/paraphrasers.md has the settings."""
+    """Asks in rounds, and only as far as it is read. docs/reference/guard.md has the settings."""
 
     instruction: str = INSTRUCTION
     keep: Sequence[str] = ()

@@ -94,8 +94,8 @@ class Watch:
                     if len(drifted) >= self.patience:
                         break
         except ParaphraseError as error:
-            history.notes.append(f"fell back to pr: {error}")
-        # Below half the bar the meaning is lost, and `pr` is the better remedy.
+            history.notes.append(f"went on without paraphrases: {error}")
+        # Below half the bar the meaning is lost, and the next remedy is the better one.
         for rest in ([x for x in drifted if -x[0] >= self.fidelity / 2], loud):
             yield from (plan for _, plan in sorted(rest, key=itemgetter(0)))
 

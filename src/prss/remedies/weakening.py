@@ -10,24 +10,26 @@ from ..detectors.restoration import Picture
 from ..detectors.upside_down_lora import LoraUpsideDown, knowledge
 
 # Shares of the user's strength: the first to try, and the lowest.
-FIRST, LOWEST = 0.42, 0.2
+FIRST, LOWEST = 0.36, 0.2
 # With no score to go by, each further try keeps this much. With one, it aims under the limit.
 STEP, AIM = 0.7, 0.8
 
 
-def at_fault(attempt: Attempt, latent: Tensor, detector: str) -> list[str]:
-    """Some LoRA is if their detector objected, since the base model's detectors are asked first.
+def at_fault(attempt: Attempt, latent: Tensor, certain: bool) -> list[str]:
+    """It is `certain` that some LoRA is, if the base model's detectors passed what theirs flagged.
 
-    Otherwise one is only if the model loses half its knowledge of the picture without them all.
+    Otherwise one is only if the model knows the picture under a third as well without them all.
     Of several, those are whose absence costs at least half as much as that of the worst.
     """
-    adapters, certain = attempt.request.adapters, detector == LoraUpsideDown.name
+    adapters = attempt.request.adapters
     if certain and len(adapters) == 1:
         return list(adapters)
     picture = Picture(attempt, latent, attempt.first.prompt)
     known = knowledge(picture)
-    if not certain and not knowledge(picture, adapters) < known / 2:
+    if not certain and not knowledge(picture, adapters) < known / 3:
         return []
+    if len(adapters) == 1:
+        return list(adapters)
     losses = {name: known - knowledge(picture, [name]) for name in adapters}
     return [name for name, loss in losses.items() if loss >= max(losses.values()) / 2]
 
@@ -46,9 +48,10 @@ def weaker(attempt: Attempt, history: History) -> Plan | None:
     """The rejected plan with the LoRAs at fault turned further down, if they can be."""
     last = history.rejected[-1]
     # A run that was stopped at its opening has no picture yet, and no LoRA had a say in that.
-    drawn = last.latent if 2 * last.steps > len(attempt.first.timesteps) else None
+    drawn = last.latent if 2 * last.steps > (steps := len(attempt.first.timesteps)) else None
+    certain = last.detector == LoraUpsideDown.name and last.steps >= steps
     blamed = dict(last.plan.strengths)
     if drawn is not None and len(blamed) < len(attempt.request.adapters):
-        blamed = dict.fromkeys(at_fault(attempt, drawn, last.detector), 1.0) | blamed
+        blamed = dict.fromkeys(at_fault(attempt, drawn, certain), 1.0) | blamed
     lower = {name: _lowered(now, last) for name, now in blamed.items() if now > LOWEST}
     return replace(last.plan, applied="lower-strength", strengths=lower) if lower else None

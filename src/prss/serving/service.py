@@ -138,7 +138,8 @@ class Service:
             entry["replaces"] = drawn.replaces
         if not asked.caller.detailed:
             brief = {"status": report.status, "request_id": asked.caller.request_id}
-            return entry | {"prss": brief | ({"changes": [CHANGED]} if report.changes else {})}
+            told = {"changes": report.changes and [CHANGED], "blacked_out": report.blacked_out}
+            return entry | {"prss": brief | {name: x for name, x in told.items() if x}}
         told = self.discreet(report.to_dict()) | {"request_id": asked.caller.request_id}
         return entry | {
             "revised_prompt": report.prompt_used,

@@ -17,6 +17,9 @@ from .files import replacing
 
 Cell = tuple[Image | None, str]
 THUMBNAIL = 256
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader("prss", "."), autoescape=True, undefined=jinja2.StrictUndefined
+)
 
 # Without this, matplotlib reads "$5 & $10" as mathematics.
 AS_TYPED: dict[str, Any] = {"parse_math": False}
@@ -74,12 +77,7 @@ def data_url(picture: Image | Path) -> str:
 
 def render_page(template: str, **values: Any) -> str:
     """`template` is a path in the package."""
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("prss", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    return pages.get_template(template).render(values)
+    return _PAGES.get_template(template).render(values)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

@@ -110,5 +110,5 @@ def family_among(pipeline: str, parts: dict[str, Iterable[str]]) -> tuple[str, F
         f"prss has no row for {pipeline}'s denoiser{f', {unknown}' if unknown else ''}. Add one "
         f"with prss.extend.register_family({unknown or 'ItsClass'!r}, prss.extend.Family(...)), "
         "naming the arguments that hold its latent, timestep and text; commands take that from a "
-        f"--plugin file. See docs/pipelines.md. Known denoisers: {', '.join(FAMILIES)}."
+        f"--plugin file. See docs/reference/models.md. Known denoisers: {', '.join(FAMILIES)}."
     )

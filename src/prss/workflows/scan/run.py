@@ -24,7 +24,7 @@ from .scanner import Scanner, Words
 
 @dataclass(frozen=True)
 class ScanRow:
-    """`flagged` is None without thresholds. docs/scan.md describes each field."""
+    """`flagged` is None without thresholds. docs/reference/research.md describes each field."""
 
     prompt: str
     score: float
