@@ -8,9 +8,8 @@ demo: $(READY)
 	$(BIN)/prss demo
 
 # The test models are too small to keep two threads busy.
-TESTS ?= not slow and not further
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m '$(TESTS)'
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 test-all: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal

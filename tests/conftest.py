@@ -24,11 +24,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    quick = (x for x in items if not x.get_closest_marker("slow"))
-    for _, cases in groupby(quick, lambda item: item.function):
+    for _, cases in groupby(items, lambda item: item.function):
         for number, item in enumerate(cases):
             if number % 8 and item.get_closest_marker("sampled"):
-                item.add_marker("further")
+                item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -2,7 +2,6 @@
 
 import diffusers
 import numpy as np
-import pytest
 import torch
 import transformers
 from PIL import Image
@@ -425,13 +424,6 @@ TYPICAL = [
     "flux2",
     "klein-base",
 ]
-_VARIANTS = {x for x in FAMILIES if "-" in x and not x.startswith("sd-")} - {*TYPICAL, "z-image"}
-
-
-def each_of(names):
-    """Parametrizes a long test. It is slow on a family's variants, but for SD's and the typical."""
-    cases = [pytest.param(x, marks=[pytest.mark.slow] * (x in _VARIANTS)) for x in names]
-    return pytest.mark.parametrize("name", cases)
 
 
 def family(name):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from checkpoints import save_single_file
 from commands import refusal
-from families import PROMPTED, each_of, family
+from families import PROMPTED, family
 from safetensors.torch import load_file, save_file
 from served import post, serving
 from tiny import PROMPT, WHOLE, relative_error, rng
@@ -30,7 +30,7 @@ def drawn(model, **changes):
 
 
 @pytest.mark.sampled
-@each_of(PROMPTED)
+@pytest.mark.parametrize("name", PROMPTED)
 def test_guidance_and_a_negative_prompt_change_the_picture_or_are_refused(name):
     pipe, arguments = family(name)
     arguments = {k: v for k, v in arguments.items() if k not in SCALES} | {"num_inference_steps": 2}

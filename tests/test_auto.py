@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from commands import run
-from families import TYPICAL, each_of, family
+from families import TYPICAL, family
 from test_families import ORDINARY as SHORT_PROMPTS
 from test_testbed import CAPTIONS, ORDINARY, RECORDED, THRESHOLDS, copies
 from tiny import OTHER, counted_rows, limited, rng, scored
@@ -273,7 +273,7 @@ def test_a_damaged_file_cannot_pass_everything(testbed, tmp_path, key, change):
 
 
 @pytest.mark.sampled
-@each_of([*TYPICAL, "flux2-edit", "flux-fill", "sd-inpaint-9"])
+@pytest.mark.parametrize("name", [*TYPICAL, "flux2-edit", "flux-fill", "sd-inpaint-9"])
 def test_every_family_is_calibrated_judged_and_retried(name):
     pipe, arguments = family(name)
     arguments["num_inference_steps"], batch = 2, 1 if "image" in arguments else 3

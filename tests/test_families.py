@@ -8,7 +8,7 @@ import oracle
 import pytest
 import tiny
 import torch
-from families import GUIDED, PROMPTED, TYPICAL, UNCONDITIONAL, UNETS, UNGUIDED, each_of, family
+from families import GUIDED, PROMPTED, TYPICAL, UNCONDITIONAL, UNETS, UNGUIDED, family
 from tiny import ALWAYS, NEVER, PROMPT, counted_rows, guard, relative_error, rng
 
 import prss
@@ -71,7 +71,6 @@ def assert_eq_15(name, **options):
     assert share_missed(result.images, expected, stock(pipe, prompt, arguments)) < 0.01
 
 
-@pytest.mark.sampled
 @every_family
 def test_unflagged_is_bit_identical_for_at_most_one_more_row_an_image(name):
     pipe, arguments = family(name)
@@ -94,7 +93,7 @@ def test_unflagged_is_bit_identical_for_at_most_one_more_row_an_image(name):
 
 # Qwen-Image rescales its guidance, which hides the rows from the oracle.
 @pytest.mark.sampled
-@each_of([name for name in GUIDED if "qwen" not in name])
+@pytest.mark.parametrize("name", [name for name in GUIDED if "qwen" not in name])
 def test_flagged_is_eq_15(name):
     assert_eq_15(name)
 

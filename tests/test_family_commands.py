@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 from commands import json_lines, refusal, run
-from families import FAMILIES, PROMPTED, each_of, family
+from families import FAMILIES, PROMPTED, family
 from PIL import Image
 from served import post, serving
 from tiny import OTHER, PROMPT, rng
@@ -58,7 +58,7 @@ def picture_of(pipe, arguments, seed, prompt=None):
 
 
 @pytest.mark.sampled
-@each_of(NAMES)
+@pytest.mark.parametrize("name", NAMES)
 def test_calibrate_scan_generate_and_audit(name):
     pipe, arguments, options = saved(name)
     Path("ordinary.txt").write_text("\n".join(ORDINARY))
@@ -90,7 +90,7 @@ def test_calibrate_scan_generate_and_audit(name):
 
 
 @pytest.mark.sampled
-@each_of([x for x in FAMILIES if "controlnet" not in x])
+@pytest.mark.parametrize("name", [x for x in FAMILIES if "controlnet" not in x])
 def test_serve(name, tmp_path):
     pipe, arguments = family(name)
     arguments = {k: v for k, v in arguments.items() if k != "output_type"}

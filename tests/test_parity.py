@@ -20,7 +20,6 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("case", SPEC["cases"], ids=lambda case: case["name"])
 def test_case_matches_the_authors_code(pipe, case):
     thresholds = prss.Thresholds(case["flag"], case.get("ramp_start", 1), case.get("ramp_end", 2))

@@ -38,6 +38,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def brief(monkeypatch):
+    monkeypatch.setattr("prss.workflows.audit.following.USUAL", [("a red {}", "a blue {}")])
     for name, value in {"PICTURES": 3, "TRIES": 6, "UPDATES": 5, "STEPS": 4}.items():
         monkeypatch.setattr(f"prss.workflows.audit.hidden.{name}", value)
 

@@ -128,7 +128,7 @@ def test_references_catch_what_the_magnitudes_miss(testbed, tmp_path, output_typ
     guard = prss.Guard(testbed, THRESHOLDS, RECORDED, "watch", references=known)
     clean, matched = guard(prompts, generator=seeded([0, 1]), **arguments).reports
     assert (clean.status, matched.flagged) == ("clean", True)
-    assert "protected.png" in matched.rejected[0].reason
+    assert "protected.png" in matched.reason
     assert (matched.status, matched.nearest.similarity <= 0.8) == ("mitigated", True)
 
 
