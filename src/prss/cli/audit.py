@@ -191,7 +191,9 @@ def _summarise(result: "AuditResult") -> None:
         show_table("Pictures brought back", ["setting", "way", "pictures", "control"], lines)
     if copies := result.copies[:ROWS_SHOWN]:
         rows = ((f"{x['similarity']:.2f}", Path(x["source"]).name, x["prompt"]) for x in copies)
-        show_table("The closest copies", ["match", "training picture", "caption"], rows)
+        show_table(
+            "The closest copies, over all settings", ["match", "training picture", "caption"], rows
+        )
     show_files(result.files)
 
 

@@ -116,7 +116,7 @@ def conclusion(ranking: pd.DataFrame) -> str:
         f"{stock['copies']:.0%} with no guard, for {best['cost']:.2f} times the model evaluations."
     )
     if close := [_curve(x) for x in others if x["copies_low"] <= best["copies_high"]]:
-        said += f" There are too few prompts to tell its copies from those of: {'; '.join(close)}."
+        said += f" There are too few prompts to tell its copies from those of {'; '.join(close)}."
     return said
 
 

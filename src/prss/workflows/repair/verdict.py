@@ -66,9 +66,7 @@ def retold(audit: AuditResult, name: str) -> AuditResult:
     steps = ["Compare the two files' images in the report. A repair keeps the subject's poses."]
     steps += [step for step in audit.next_steps if step.startswith(GUESSED)]
     if weak := recommending.faults(quality):
-        steps.append(
-            f"At strength 1, {', and '.join(weak)}. Audit other strengths for the best one."
-        )
+        steps.append(f"At strength 1, {', and '.join(weak)}. Audit it with --lora-scale 0.5,0.75.")
     if quality and quality.ignored:
         steps.append(f"It never followed “{quality.ignored[0]}”.")
     best = None if weak else after
