@@ -166,7 +166,9 @@ class _Wrapper:
             host.close()
         outputs, reports = [x.output for x in made], [x.report for x in made]
         stopping = self.mode == STOP and any(map(must_be_withheld, reports))
-        log = DecisionLog(Path(folder_paths.get_output_directory(), "prss-decisions.jsonl"), True)
+        # ComfyUI makes its output folder only when it first saves an image.
+        (output := Path(folder_paths.get_output_directory())).mkdir(parents=True, exist_ok=True)
+        log = DecisionLog(output / "prss-decisions.jsonl", True)
         shared = {"seed": sampling.extra_args.get("seed"), "delivered": not stopping}
         shared |= {"model": request.conditions.model, "thresholds": entry and limits_of(entry)}
         log.append(shared | {"index": at} | log.of_report(x) for at, x in enumerate(reports))
