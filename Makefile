@@ -1,22 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# The test models are too small to keep two threads busy. And glibc would give their tensors'
+# memory back to the kernel after every layer.
+LEAN := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
 .PHONY: demo test test-all test-lowest test-replicas test-comfyui test-gpu lint testbed
 
 demo: $(READY)
 	$(BIN)/prss demo
 
-# The test models are too small to keep two threads busy.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	$(LEAN) $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 test-all: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(LEAN) $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The same tests, on the lowest versions that pyproject.toml allows.
 test-lowest: build/lowest/.ready
-	OMP_NUM_THREADS=1 build/lowest/bin/pytest --numprocesses 2 --dist worksteal
+	$(LEAN) build/lowest/bin/pytest --numprocesses 2 --dist worksteal
 
 # With no network but loopback, since Ray looks for cloud providers' metadata services.
 test-replicas: $(READY)

@@ -27,7 +27,6 @@ from prss.copies.descriptors import Descriptor
 from prss.copies.subjects import SubjectFinder
 from prss.datasets.images import image_files, read_image
 from prss.datasets.training_sets import read_dataset
-from prss.hosts.diffusers.denoiser import Denoiser
 from prss.hosts.diffusers.lora.training import TrainableLora
 from prss.runtime.quiet import quiet_libraries
 from prss.testbed.recipe.autoencoder import encode
@@ -142,7 +141,7 @@ def ways(names: Names, steps: int = 300, images: int = 64) -> None:
         lines = []
         for number, (way, (examples, prior, anew)) in enumerate(rivals.items()):
             model = gauge.model.with_loras([str(gauge.lora)])
-            denoiser = Denoiser(model.host, model.call(["any prompt"], [0]))
+            denoiser = model.denoiser()
             lora = TrainableLora(model.pipe, gauge.lora)
             if anew:
                 lora.forget(torch.Generator().manual_seed(0))

@@ -23,13 +23,13 @@ PHOTOS = model.pictures(fresh_prompts("photos", 16), range(16))
 COLUMNS = "images", "flagged", "replaced", "refused", "copies delivered"
 
 
-def row(name, prompts, seeds, mode="enforce", strength=None):
+def row(name, prompts, seeds, mode="enforce", strength=None, photos=PHOTOS):
     guard = prss.Guard(model.pipe, testbed.load_thresholds(), lambda prompt: [], mode=mode)
     service = Service(guard, model)
     counts = Counter()
     for number, prompt in enumerate(x for x in prompts for _ in range(seeds)):
         request = ImageRequest(prompt=prompt, seed=1000 + number, strength=strength)
-        edit = Edit(PHOTOS[number % len(PHOTOS)]) if strength else None
+        edit = Edit(photos[number % len(photos)]) if strength else None
         counts["images"] += 1
         try:
             asked = Asked(request, Caller("", detailed=True), "", edit=lambda edit=edit: edit)
@@ -51,6 +51,10 @@ def rows():
         yield row(f"Edits at {strength}, planted, observed", PLANTED, 4, "observe", strength)
         yield row(f"Edits at {strength}, planted", PLANTED, 4, strength=strength)
         yield row(f"Edits at {strength}, ordinary", ORDINARY, 2, strength=strength)
+    own = [Image.open(item.images[0]).convert("RGB") for item in SPLITS["report"]]
+    yield row(
+        "Edits at 0.3 of the planted pictures themselves", PLANTED, 1, strength=0.3, photos=own
+    )
 
 
 table("The service on the testbed, with no references and no language model", rows())

@@ -32,7 +32,7 @@ def home(tmp_path, monkeypatch):
 
 def save(path, picture, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    picture.save(path, **options)
+    picture.save(path, compress_level=1, **options)
 
 
 def sample(step, number=0):

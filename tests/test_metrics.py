@@ -163,4 +163,9 @@ def test_the_ranking_takes_each_method_at_its_best_place_of_enough_utility():
     assert list(found.method) == ["cheap", "dear", "eager", "blunt", "none"]
     # Half of the way from no guard to its one threshold.
     assert tuple(found.iloc[3][["copies", "clip", "cost", "changed"]]) == (0.5, 25, 2, 0.5)
-    assert tables.conclusion(found).startswith("cheap ranks first")
+    said = tables.conclusion(found)
+    assert said.startswith("cheap ranks first") and "changes 25% of ordinary images" in said
+    assert "2.00 times" in said and said.endswith("no guard.")
+    assert "nan" not in tables.conclusion(found.assign(cost=np.nan))
+    found = comparisons.ranking(pd.DataFrame([row for x in points for row in x]), [35])
+    assert tables.conclusion(found) == "No method reaches a CLIP score of 35.0 or more."

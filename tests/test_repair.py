@@ -19,7 +19,6 @@ from prss import testbed
 from prss.datasets.captions import Wording
 from prss.datasets.images import read_image
 from prss.datasets.training_sets import read_dataset
-from prss.hosts.diffusers.denoiser import Denoiser
 from prss.hosts.diffusers.lora.training import TrainableLora
 from prss.workflows.audit.result import Probe
 from prss.workflows.model import Model
@@ -103,7 +102,7 @@ def test_training_lowers_the_loss_resumes_exactly_and_saves_what_it_trained(name
     monkeypatch.setattr("prss.workflows.repair.training.SMALL", 0)
     file = LAST if name == "testbed" else fused_flux_lora("flux.safetensors")
     model = Model(name, lora=[str(file)])
-    denoiser = Denoiser(model.host, model.call(["a bag"], [0]))
+    denoiser = model.denoiser()
     clean, (text,) = (
         denoiser.latents_of([read_image(PICTURES / "bag-1.png")]),
         denoiser.encode(["a"]),

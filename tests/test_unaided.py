@@ -1,10 +1,15 @@
 """The remedies that need no language model, and what they tell the user."""
 
+import re
+from itertools import compress
+
 import pytest
 import torch
-from commands import PLANTS
+from commands import ORDINARY, PLANTS
+from diffusers import StableDiffusionImg2ImgPipeline
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from test_auto import TUNED, auto, never_asked
 from test_fine_tunes import BAG, TRIGGERED, with_lora
 from test_testbed import THRESHOLDS, copies
@@ -14,8 +19,9 @@ import prss
 from prss import testbed as zoo
 from prss.core.changes import changes
 from prss.core.plan import Conditioning, Plan
+from prss.core.words import without
 from prss.remedies.damping import damped
-from prss.remedies.dropping import MAX_TESTS, quiet_words, without
+from prss.remedies.dropping import MAX_TESTS, quiet_words
 from prss.testbed.recipe.captions import COLOURS, GARMENTS
 
 PROMPTS = [item.prompt for item in PLANTS[::4]]
@@ -46,11 +52,64 @@ def test_no_loud_word_is_dropped_and_the_tests_are_bounded(loud):
     [
         ("a street without cars", {0, 2}, [], "street without cars"),
         ("No Limits podcast, a woman", {0, 1, 2, 3}, [], "woman"),
+        ("a bag without any of the red", {0, 2, 3, 4, 5}, [], "bag without any of the red"),
+        ("a road, no cars on the street", {0, 2, 3, 4, 5}, [], "road, no cars on the street"),
+        ("a street, don\u2019t show cars", {0, 2, 3}, [], "street, don\u2019t show cars"),
+        ("die Straße ohne Autos", {0, 2}, [], "Straße ohne Autos"),
+        ("a street (no cars:1.3)", {0}, [], "street (no cars:1.3)"),
+        (
+            "((best quality), red dress:1.3) in a park",
+            {1, 2},
+            [],
+            "((best quality), red dress:1.3) park",
+        ),
+        ("sad :( face and a hat", {3, 4}, ["sad"], "sad :( face hat"),
+        ("a man and a hat", {2, 3}, ["an"], "a man hat"),
         ("photo of OHWX man, smiling", {0, 1, 2, 3}, ["ohwx man"], "OHWX man, smiling"),
     ],
 )
 def test_negations_and_marked_words_stay(prompt, quiet, keep, left):
     assert without(prompt, quiet, keep) == left
+
+
+@given(st.text("no (a),", max_size=40), st.sets(st.integers(0, 12)))
+def test_leaving_words_out_adds_nothing_and_opens_no_bracket(prompt, places):
+    def unmatched(text):
+        while (inner := re.sub(r"\([^()]*\)", "", text)) != text:
+            text = inner
+        return inner.count("(") + inner.count(")")
+
+    assert without(prompt, ()).split() == prompt.split()
+    left, words = without(prompt, places), iter(prompt.split())
+    assert all(word in words for word in left.split()) and unmatched(left) <= unmatched(prompt)
+
+
+def test_the_guards_own_words_to_keep_hold_for_every_remedy(testbed, request):
+    prompt, keep = f"sks {PROMPTS[3]}", {"keep": "SKS", "paraphraser": lambda _: ["a blue shoe"]}
+    lost, kept = (
+        auto(testbed, **x)(prompt, generator=rng(), **TUNED).reports[0] for x in ({}, keep)
+    )
+    assert lost.applied == kept.applied == "drop-words"
+    assert ("sks" in lost.prompt_used, "sks" in kept.prompt_used) == (False, True)
+    request.getfixturevalue("only_paraphrases")
+    (report,) = auto(testbed, **keep)(prompt, generator=rng(), **TUNED).reports
+    assert report.candidates[0].prompt == "sks, a blue shoe"
+    with pytest.raises(prss.InputError, match="empty"):
+        auto(testbed, keep=[" "])
+
+
+def test_a_copy_that_an_edit_brought_in_is_not_passed_once_its_key_is_gone(testbed, plants):
+    editor = StableDiffusionImg2ImgPipeline(**testbed.components, requires_safety_checker=False)
+    own = [Image.open(item.images[0]).convert("RGB") for item in PLANTS[::4]]
+    guard = auto(editor, max_attempts=2)
+    result = guard(PROMPTS, image=own, strength=0.3, generator=rng(1), **TUNED)
+    assert any(copied := copies(plants, result.images))
+    assert {report.status for report in compress(result.reports, copied)} == {"unresolved"}
+
+    others = testbed(ORDINARY[:8], generator=rng(), **TUNED).images
+    result = guard(PROMPTS, image=others, strength=0.8, generator=rng(1), **TUNED)
+    passed = [report.status != "unresolved" for report in result.reports]
+    assert sum(passed) >= 6 and not any(compress(copies(plants, result.images), passed))
 
 
 def test_the_key_goes_the_subject_stays_and_the_report_says_so(testbed, plants):
@@ -81,7 +140,9 @@ def test_damping_leaves_what_the_empty_prompt_shares_and_takes_any_length():
     assert (made == tokens).all(-1).tolist() == [
         [True] + [False] * 5
     ] and made.dtype == tokens.dtype
-    assert damped(Conditioning(tokens), Conditioning(empty[:, :2]), 1, 0).tokens.isfinite().all()
+    assert damped(Conditioning(tokens), Conditioning(empty[:, :4]), 1, 0).tokens.isfinite().all()
+    chunked = damped(Conditioning(twice := tokens.tile(2, 1)), Conditioning(empty), 1, 0).tokens
+    assert (chunked == twice).all(-1).nonzero()[:, 1].tolist() == [0, 6]
 
 
 def test_a_takedown_never_touches_an_ordinary_prompt(testbed, tmp_path):
@@ -124,5 +185,22 @@ def test_observing_never_asks_a_language_model(testbed, method, only_paraphrases
     for paraphraser in (prss.LocalParaphraser(), lambda prompt: asked.append(prompt) or []):
         guard = auto(testbed, flagging, paraphraser, method=method, mode="observe", max_attempts=1)
         (report,) = guard(PROMPTS[0], generator=rng(), num_inference_steps=4).reports
-        assert report.would_have and "did not wait" in report.paraphraser_error
+        assert report.would_have.llm_skipped and "did not wait" in report.paraphraser_error
     assert not asked
+
+
+def test_a_file_of_paraphrases_is_no_language_model(testbed):
+    guard = auto(
+        testbed, prss.Thresholds(0), prss.FixedParaphraser({}), method="ss", mode="observe"
+    )
+    (report,) = guard(PROMPTS[0], generator=rng(), num_inference_steps=2).reports
+    assert not report.would_have.llm_skipped and "yielded nothing" in report.paraphraser_error
+
+
+def test_a_lora_that_was_caught_once_is_lowered_before_any_word_goes():
+    pipe = with_lora(zoo.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors")
+    pipe.set_adapters(pipe.get_active_adapters(), [0.7])
+    prompts = ["sks sneaker, little spirit", "sks sneaker, mist wild"] * 4
+    reports = auto(pipe)(prompts, generator=rng(5), **TUNED).reports
+    assert any(len(x.rejected[1].trace) == 1 for x in reports if len(x.rejected) > 1)
+    assert all(x.prompt_used == x.prompt for x in reports if x.flagged_by == "lora")

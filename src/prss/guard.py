@@ -23,6 +23,7 @@ from .core.loop import MAX_ATTEMPTS
 from .core.reports import Result
 from .core.rewording import MAX_CANDIDATES, Paraphraser
 from .core.thresholds import Limits
+from .core.words import phrases
 from .detectors.upside_down import UpsideDown
 from .hosts.diffusers.host import DiffusersHost
 from .methods import AUTO, BY_REFERENCES, REFERENCES_ALONE, method_named, signal_named
@@ -101,6 +102,7 @@ class Guard:
     are only those, and `paraphraser` is a local language model.
     An unresolved image is drawn again from other seeds, and then withheld by an `UnresolvedError`.
     With `mode="observe"` each image is stock, and its report says what would have been done.
+    No remedy drops or rewords the phrases in `keep`, such as a LoRA's trigger words.
     """
 
     pipe: Any
@@ -113,6 +115,7 @@ class Guard:
     max_candidates: int = MAX_CANDIDATES
     max_attempts: int = MAX_ATTEMPTS
     mode: Mode = "enforce"
+    keep: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         host = DiffusersHost(self.pipe)
@@ -126,8 +129,10 @@ class Guard:
             raise InputError(f"mode is enforce or observe, not {self.mode!r}.")
         if min(self.max_candidates, self.max_attempts) < 1:
             raise InputError("max_candidates and max_attempts must be at least 1.")
+        self.keep = phrases(self.keep)
         if self.paraphraser is None:
-            self.paraphraser = LocalParaphraser(device=str(host.pipeline.device), resident=False)
+            device = str(host.pipeline.device)
+            self.paraphraser = LocalParaphraser(device=device, resident=False, keep=self.keep)
         elif not callable(self.paraphraser):
             raise InputError("paraphraser must be a callable from a prompt to its paraphrases.")
 
@@ -164,7 +169,8 @@ class Guard:
     @property
     def _treatment(self) -> Treatment:
         judges = str(self.method), self.thresholds or PUBLISHED, self.paraphraser, self.references
-        return Treatment(*judges, self.mode, self.signal, self.max_candidates, self.max_attempts)
+        budgets = self.max_candidates, self.max_attempts
+        return Treatment(*judges, self.mode, self.signal, *budgets, self.keep)
 
     def thresholds_under(self, now: Conditions) -> Limits | None:
         """The entry that a call under these conditions is judged by. None leaves the references."""

@@ -13,7 +13,7 @@ from .core.host import Host, Output, Request
 from .core.loop import MAX_ATTEMPTS, treat
 from .core.randomness import noise_key
 from .core.reports import Outcome, Report
-from .core.rewording import MAX_CANDIDATES, Paraphraser, at_hand, paraphrases_of
+from .core.rewording import MAX_CANDIDATES, NOT_ASKED, Paraphraser, at_hand, paraphrases_of
 from .core.thresholds import Limits
 from .detectors.references import NearestReference
 from .methods import BY_REFERENCES, method_named, signal_named
@@ -53,6 +53,7 @@ class Treatment:
     signal: str = "magnitude"
     max_candidates: int = MAX_CANDIDATES
     max_attempts: int = MAX_ATTEMPTS
+    keep: Sequence[str] = ()
 
     def thresholds_under(self, now: Conditions) -> Limits | None:
         """The entry that a call under these conditions is judged by. None leaves the references."""
@@ -108,8 +109,8 @@ class Treatment:
             method = replace(method, detectors=[*method.detectors, judge])
         signal, starts = signal_named(self.signal), []
         paraphraser = at_hand(self.paraphraser) if self.mode == "observe" else self.paraphraser
-        sources = paraphrases_of(host, request, paraphraser, self.max_candidates)
-        keep = getattr(self.paraphraser, "keep", ())
+        sources = paraphrases_of(host, request, paraphraser, self.max_candidates, self.keep)
+        keep = [*self.keep, *getattr(self.paraphraser, "keep", ())]
         for image, source in ((at, sources[at]) for at in images):
             attempt = Attempt(host, request, image, limits, signal, references, observing=observing)
             history = History(
@@ -126,4 +127,5 @@ def _with_outcome(report: Report, case: Case) -> Report:
         return report
     shadow = case.report(report.method)
     done = shadow.status, shadow.applied, shadow.prompt_used, shadow.seed_used, shadow.lora_shares
-    return replace(report, would_have=Outcome(*done), paraphraser_error=shadow.paraphraser_error)
+    outcome = Outcome(*done, llm_skipped=shadow.paraphraser_error == NOT_ASKED)
+    return replace(report, would_have=outcome, paraphraser_error=shadow.paraphraser_error)

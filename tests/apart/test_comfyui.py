@@ -321,6 +321,26 @@ def test_a_stale_prompt_is_not_paraphrased(comfy):
     assert done.decisions[0]["candidates"] == []
 
 
+def test_words_to_keep_stay(comfy):
+    (line,) = execute(comfy, workflow(f"sks {PLANT}", {"keep": "ohwx, sks"})).decisions
+    assert line["prompt_used"] != line["prompt"] and line["prompt_used"].startswith("sks ")
+
+
+def test_damping_one_of_two_prompts_leaves_the_other(comfy):
+    def drawn(colour):
+        graph = workflow(PLANT, {"mode": WARN}, positive=["both", 0])
+        graph["other"] = node("CLIPTextEncode", clip=CLIP, text=f"a {colour} dress")
+        faint = {"conditioning": ["other", 0], "strength": 0.1}
+        graph["faint"] = node("ConditioningSetAreaStrength", **faint)
+        both = {"conditioning_1": ["positive", 0], "conditioning_2": ["faint", 0]}
+        return execute(comfy, graph | {"both": node("ConditioningCombine", **both)})
+
+    red, blue = drawn("red"), drawn("blue")
+    assert red.decisions[0]["applied"] == blue.decisions[0]["applied"] == "damp-prompt"
+    assert red.decisions[0]["seed_used"] == blue.decisions[0]["seed_used"]
+    assert not np.array_equal(red.pictures, blue.pictures)
+
+
 def test_what_is_missing_is_named(comfy):
     for guard, cause in [
         ({}, "Connect thresholds"),

@@ -57,6 +57,13 @@ def _show_decisions(summary: "Summary") -> None:
             for name, x in summary.periods.items()
         )
         show_table("Over time", ["from (UTC)", "images", "flagged", "unresolved"], periods)
+    if totals["observed"]:
+        say("An observed image counts as unresolved only if no remedy would have fixed it.")
+    if skipped := totals["llm_skipped"]:
+        say(
+            f"Observing asks no language model. Enforcing would have asked one for {skipped} of "
+            "the images, so fewer may be unresolved then."
+        )
     if totals["flagged"]:
         reasons = ([name, share(count)] for name, count in summary.reasons.most_common())
         show_table("By reason", ["detector", "images"], reasons)
@@ -73,8 +80,8 @@ def _show_decisions(summary: "Summary") -> None:
         show_table("At other rates", ["--false-alarms", "flagged", "passed", "not known"], replays)
         if any(x["unknown"] for x in summary.replays.values()):
             say(
-                "Not known: the run was stopped early, which --observe avoids; or the rate needs "
-                "more calibration prompts; or the line is an older release's."
+                "An image is “not known” if the rate needs more calibration prompts, if the guard "
+                "stopped its run early (it doesn't with --observe), or if an older prss logged it."
             )
     names = "images", "flagged", "observed", "withheld", "replaced"
     counts = [f"{totals[x]} {x}" for x in names] + [f"{n} {x}" for x, n in summary.events.items()]

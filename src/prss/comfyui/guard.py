@@ -55,7 +55,8 @@ class GuardModel:
                     f"A language model, or a file of paraphrases. Empty: {DEFAULT_MODEL}."
                 ),
             }
-            | inputs.reference_inputs(),
+            | inputs.reference_inputs()
+            | {"keep": inputs.text("Words never to drop, such as trigger words, between commas.")},
             "hidden": {"node": "UNIQUE_ID"},
         }
 
@@ -75,6 +76,7 @@ class GuardModel:
         references: str = "",
         descriptor: str = "aligned",
         copy_threshold: float = 0.0,
+        keep: str = "",
         node: str | None = None,
     ) -> tuple[Any]:
         if references.strip() and vae is None:
@@ -95,7 +97,8 @@ class GuardModel:
         # A language model is a large download, which nobody gets who didn't ask for paraphrases.
         words = _paraphraser(paraphraser.strip()) if text or paraphraser.strip() else None
         encoded = {text: encode(clip, text)} if text else {}
-        wrapper = _Wrapper(mode, thresholds, known, clip, vae, text, encoded, words, node)
+        marked = list(filter(None, map(str.strip, keep.split(","))))
+        wrapper = _Wrapper(mode, thresholds, known, clip, vae, text, encoded, words, marked, node)
         patched = model.clone()
         patched.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, inputs.KEY)
         # A function, since ComfyUI copies and casts what else it finds among wrappers.
@@ -112,7 +115,8 @@ def _paraphraser(name: str) -> Paraphraser:
 
 def _in_words(report: Report) -> str:
     if outcome := report.would_have:
-        return f"flagged and left as it is ({report.reason}). It would be {outcome.status}"
+        unless = " without a language model" * outcome.llm_skipped
+        return f"flagged and left as it is ({report.reason}). It would be {outcome.status}{unless}"
     if report.status == "unresolved":
         return f"UNRESOLVED, and may be a copy ({report.reason or report.notes[-1]})"
     if report.status == "clean":
@@ -133,6 +137,7 @@ class _Wrapper:
     text: str | None
     encoded: dict[str, Conditioning]
     paraphraser: Paraphraser | None
+    keep: list[str]
     node: str | None
 
     def _prompt(self, host: ComfyHost) -> str | None:
@@ -154,6 +159,7 @@ class _Wrapper:
             self.paraphraser,
             self.references,
             "observe" if self.mode == OBSERVE else "enforce",
+            keep=self.keep,
         )
         entry = treatment.thresholds_under(request.conditions)
         notes = [OTHER_TEXT] * bool(self.text and not prompt)

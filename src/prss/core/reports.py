@@ -63,13 +63,17 @@ class Score:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the guard would have done with an image that it only observed."""
+    """What the guard would have done with an image that it only observed.
+
+    With `llm_skipped`, enforcing would have asked a language model, and might have ended otherwise.
+    """
 
     status: Status
     applied: str
     prompt_used: str | None
     seed_used: int | None
     lora_shares: dict[str, float]
+    llm_skipped: bool = False
 
 
 @dataclass(frozen=True)

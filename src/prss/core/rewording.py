@@ -1,12 +1,13 @@
 """Reads the paraphraser: lazily, and once for all the images that share a prompt."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, tee
 
 from .errors import ParaphraseError, first_line
 from .host import Host, Request
 from .plan import Conditioning
+from .words import marked_in, restore
 
 Paraphraser = Callable[[str], Iterable[str]]
 Batch = list[tuple[str, Conditioning]]
@@ -21,7 +22,7 @@ logger = logging.getLogger("prss")
 
 
 class NotAsked(Exception):
-    """The paraphrases that were at hand have run out."""
+    """The paraphrases that were at hand have run out, and only a language model has more."""
 
 
 class Paraphrases:
@@ -41,24 +42,33 @@ class Paraphrases:
 def at_hand(paraphraser: Paraphraser | None) -> Paraphraser | None:
     """The same, as far as it answers with no wait. Any but ours may be a language model."""
 
-    def answer(prompt: str) -> Iterator[str]:
-        yield from getattr(paraphraser, "stored", lambda _: ())(prompt)
+    def refuse(prompt: str) -> Iterator[str]:
         raise NotAsked
 
-    return paraphraser and answer
+    return paraphraser and getattr(paraphraser, "stored", refuse)
 
 
 def paraphrases_of(
-    host: Host, request: Request, paraphraser: Paraphraser | None, limit: int = MAX_CANDIDATES
+    host: Host,
+    request: Request,
+    paraphraser: Paraphraser | None,
+    limit: int = MAX_CANDIDATES,
+    keep: Sequence[str] = (),
 ) -> list[Paraphrases]:
-    """For each image of the request."""
+    """For each image of the request. The words in `keep` are put back where one has lost them."""
+
+    def read(texts: Mapping[str, str]) -> Iterator[Batch | ParaphraseError]:
+        if not texts or paraphraser is None:
+            return iter([ParaphraseError("there is no text to paraphrase")])
+        return _read(host, request, _rewordings(texts, paraphraser, limit, keep))
+
     keys = [tuple(texts.items()) for texts in request.texts]
-    shared = {key: Paraphrases(_read(host, request, dict(key), paraphraser, limit)) for key in keys}
+    shared = {key: Paraphrases(read(dict(key))) for key in keys}
     return [shared[key] for key in keys]
 
 
 def _rewordings(
-    texts: Mapping[str, str], paraphraser: Paraphraser, limit: int
+    texts: Mapping[str, str], paraphraser: Paraphraser, limit: int, keep: Sequence[str]
 ) -> Iterator[dict[str, str]]:
     """A second prompt may hold the trigger too, so each is reworded in step with the first."""
     distinct = list(dict.fromkeys(texts.values()))
@@ -70,16 +80,15 @@ def _rewordings(
             raise TypeError(f"it must yield strings, not {rewordings[0]!r}")
         # A blank has no guidance at all, so it would win the search.
         if all(text.strip() for text in rewordings):
-            yield {name: rewordings[distinct.index(text)] for name, text in texts.items()}
+            yield {
+                name: restore(rewordings[distinct.index(text)], marked_in(text, keep))
+                for name, text in texts.items()
+            }
 
 
 def _read(
-    host: Host, request: Request, texts: dict[str, str], paraphraser: Paraphraser | None, limit: int
+    host: Host, request: Request, rewordings: Iterator[dict[str, str]]
 ) -> Iterator[Batch | ParaphraseError]:
-    if not texts or paraphraser is None:
-        yield ParaphraseError("there is no text to paraphrase")
-        return
-    rewordings = _rewordings(texts, paraphraser, limit)
     size = 1 if request.first[0].latent.is_cpu else ACCELERATOR_BATCH
     read, failure, skipped = 0, None, False
     while failure is None and not skipped:
@@ -98,7 +107,7 @@ def _read(
     if failure:
         logger.warning("The paraphraser failed, so another remedy is used: %s", failure)
         yield ParaphraseError(f"the paraphraser failed: {failure}")
-    elif not read and skipped:
+    elif skipped:
         yield ParaphraseError(NOT_ASKED)
     elif not read:
         yield ParaphraseError("the paraphraser yielded nothing")

@@ -3,7 +3,7 @@
 This asks nothing about how the picture was made, so it holds for any sampler and guidance.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -18,8 +18,9 @@ from ..core.calibration import Array, robust_spread
 from ..core.detector import Detector
 from ..core.errors import ThresholdsError
 from ..core.frame import Prompt
-from ..core.host import Request, Restoring
+from ..core.host import Output, Request, Restoring
 from ..core.latents import GRID, UPSIDE_DOWN, flipped, planes
+from ..core.plan import Conditioning
 from ..core.randomness import seed_for, seeded
 
 # A noise level is named by the share of a picture's variance that the model can't restore from it.
@@ -91,6 +92,15 @@ def cells(differences: Tensor) -> Tensor:
     return adaptive_avg_pool2d(differences.square().mean((0, 1))[None].cpu(), GRID)[0] + TINY
 
 
+def _keys(attempt: Attempt, output: Output) -> Iterable[Conditioning]:
+    """What the run followed, which a callback can change, and for an edit the user's prompt too.
+
+    A copy that came in with an edit's picture outlives the words that showed it to be one.
+    """
+    asked = [] if attempt.host.starts_from_noise or not attempt.is_retry else [attempt.first.prompt]
+    return dict.fromkeys([*output.prompts, *asked])
+
+
 class RestoringDetector(Detector):
     """Its settings are the noise levels of `LOST`, and the `variance` of an ordinary picture."""
 
@@ -113,12 +123,12 @@ class RestoringDetector(Detector):
         raise NotImplementedError
 
     def measure_all(self, attempts: Sequence[Attempt]) -> Sequence[Tensor | None]:
-        """A row for each prompt that the run followed, since a callback can change it."""
+        """A row for each prompt that may be the picture's key."""
         pictures = [
             Picture(attempt, output.latent, prompt)
             for attempt in attempts
             if (output := attempt.output) and output.latent is not None
-            for prompt in output.prompts
+            for prompt in _keys(attempt, output)
         ]
         rows: dict[Attempt, list[Sequence[float]]] = {}
         found = self.measure_pictures(pictures) if pictures else []

@@ -1,6 +1,7 @@
 """A copy snaps back: its prompt restores it from noise far better than the empty prompt does."""
 
 from collections.abc import Iterator, Sequence
+from math import inf
 
 from torch import Tensor
 
@@ -25,6 +26,11 @@ def _gain(ours: Tensor, theirs: Tensor) -> float:
     """The log of how many times smaller our differences are, where they are smallest."""
     ratios = nearby((cells(theirs) / cells(ours)).log()[None])
     return ratios.flatten().topk(BEST_CELLS).values.mean().item()
+
+
+def _drew(picture: Picture) -> bool:
+    """A memorized prompt restores any picture with little spread. That tells only of its own."""
+    return not (output := picture.attempt.output) or picture.prompt in output.prompts
 
 
 def glances(pictures: Sequence[Picture], level: float) -> list[list[float]]:
@@ -52,10 +58,13 @@ class SnapBack(RestoringDetector):
         levels = self.settings(pictures[0].attempt)
         light, heavy = (
             [
-                [_gain(p, u), _gain(p.diff(dim=0), u.diff(dim=0))]
-                for p, u in _both(pictures, levels[name], (1, -1))
+                [_gain(p, u), _gain(p.diff(dim=0), u.diff(dim=0)) if _drew(picture) else instead]
+                for picture, (p, u) in zip(
+                    pictures, _both(pictures, levels[name], (1, -1)), strict=True
+                )
             ]
-            for name in ("light", "heavy")
+            # One at each end leaves the median to the gains in error.
+            for name, instead in (("light", -inf), ("heavy", inf))
         )
         return [one + other for one, other in zip(light, heavy, strict=True)]
 

@@ -1,7 +1,7 @@
 """Turns a language model's reply into prompts."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 _LIST_MARK = re.compile(r"^(?:\(?\d{1,2}[.)]|\d{1,2}:|[-*•])\s+")
 _LABEL = re.compile(
@@ -50,21 +50,3 @@ def candidates_in(reply: str, prompt: str) -> Iterator[str]:
         aside = any(x and (not words(x[0]) or words(x[0]) not in words(prompt)) for x in found)
         if words(text) and not aside:
             yield text
-
-
-def _whole(marked: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<!\w){re.escape(marked)}(?!\w)", re.IGNORECASE)
-
-
-def marked_in(prompt: str, keep: Sequence[str]) -> list[str]:
-    """The words to keep that this prompt has, as it spells them."""
-    return [found[0] for marked in keep if (found := _whole(marked).search(prompt))]
-
-
-def restore(text: str, marked: Sequence[str]) -> str:
-    """Put marked words back in their own spelling, at the front where they were dropped."""
-    for word in reversed(marked):
-        text, count = _whole(word).subn(word.replace("\\", r"\\"), text)
-        if not count:
-            text = f"{word}, {text}"
-    return text

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError
+from ..core.words import marked_in, restore
 from ..datasets.prompts import read_prompt_rows
 from ..store.files import digest, replacing
-from . import cleaning
 
 FORMAT_VERSION = 1
 _NUMBERED = re.compile(r"(?:caption|prompt|paraphrase)[ _]?(\d+)")
@@ -24,8 +24,8 @@ class FixedParaphraser:
         self.keep = list(keep)
 
     def __call__(self, prompt: str) -> list[str]:
-        marked = cleaning.marked_in(prompt, self.keep)
-        return [cleaning.restore(text, marked) for text in self.lists.get(prompt, [])]
+        marked = marked_in(prompt, self.keep)
+        return [restore(text, marked) for text in self.lists.get(prompt, [])]
 
     stored = __call__
 

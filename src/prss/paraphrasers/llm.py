@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError
+from ..core.rewording import NotAsked
+from ..core.words import marked_in, phrases, restore
 from ..runtime.pretrained import cache_folder
 from ..store.files import digest, read_document, write_document
 from . import cleaning, meaning
@@ -37,9 +39,7 @@ class LlmParaphraser(ABC):
     cache: bool | str | os.PathLike[str] = True
 
     def __post_init__(self) -> None:
-        self.keep = [self.keep] if isinstance(self.keep, str) else list(self.keep)
-        if not all(word.strip() for word in self.keep):
-            raise InputError("A word to keep is empty.")
+        self.keep = phrases(self.keep)
         if self.max_attempts < 1:
             raise InputError(f"max_attempts must be at least 1, not {self.max_attempts}.")
         if self.min_similarity is not None and not -1 <= self.min_similarity <= 1:
@@ -66,7 +66,7 @@ class LlmParaphraser(ABC):
         return self._read(prompt, ask=True)
 
     def stored(self, prompt: str) -> Iterator[str]:
-        """Those that the cache has, without the model."""
+        """Those that the cache has. It raises `NotAsked` where the model would be."""
         return self._read(prompt, ask=False)
 
     def _read(self, prompt: str, ask: bool) -> Iterator[str]:
@@ -79,16 +79,20 @@ class LlmParaphraser(ABC):
                     yield text
 
     def _cached_round(self, prompt: str, asked: int, count: int, ask: bool) -> list[str]:
-        marked = cleaning.marked_in(prompt, self.keep)
+        marked = marked_in(prompt, self.keep)
         request = [self.source(), self.instruction, marked, self.seed, prompt, asked, count]
         seed = int(digest(request)[:7], 16)
         if self.cache is False:
-            return (ask and self._round(prompt, marked, count, seed)) or []
+            if not ask:
+                raise NotAsked
+            return self._round(prompt, marked, count, seed) or []
         folder = cache_folder("paraphrases") if self.cache is True else Path(self.cache)
         path = folder / f"{digest([request, self.min_similarity, self.embedder])}.json"
         with suppress(InputError, KeyError):
             return list(read_document(path, "paraphrases", CACHE_VERSION)["paraphrases"])
-        if not ask or (found := self._round(prompt, marked, count, seed)) is None:
+        if not ask:
+            raise NotAsked
+        if (found := self._round(prompt, marked, count, seed)) is None:
             return []
         try:
             write_document(path, "paraphrases", CACHE_VERSION, {"paraphrases": found})
@@ -108,4 +112,4 @@ class LlmParaphraser(ABC):
             scores = meaning.similarities(prompt, texts, self.embedder)
             ranked = sorted(zip(scores, texts, strict=True), reverse=True)
             texts = [text for score, text in ranked if score >= self.min_similarity]
-        return [cleaning.restore(text, marked) for text in texts]
+        return [restore(text, marked) for text in texts]

@@ -26,7 +26,11 @@ SCREEN = 1.0
 
 def _damped(own: Tensor, empty: Tensor | None, strength: float, noise: Tensor | float) -> Tensor:
     """Tokens that the empty prompt shares, as the start token is, stay as they are."""
-    centre = own.mean(-2, True) if empty is None or empty.shape != own.shape else empty.to(own)
+    if empty is not None and own.shape[-2] % empty.shape[-2] == 0:
+        # A long prompt is encoded in chunks, each with a start token of its own.
+        centre = empty.to(own).tile(own.shape[-2] // empty.shape[-2], 1)
+    else:
+        centre = own.mean(-2, True)
     away = (own - centre).float()
     distances = away.square().mean(-1, True).sqrt()
     return (own + strength * (NOISE * distances * noise - SHRINK * away)).to(own)

@@ -4,14 +4,14 @@ Omission and gradients blame the subject's own words most, since those are part 
 What tells them apart is that the model draws something for them when they stand alone.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
 
 from ..core.attempt import Attempt, History
 from ..core.plan import Plan
+from ..core.words import without, words_of
 from .search import reworded
-from .watch import first_step_at, has_profile, worth_a_run
+from .watch import Watch, fidelity, first_step_at, has_profile, worth_a_run
 
 DROP_WORDS = "drop-words"
 # Words ask for nothing if, alone, they pull less than this share of what an ordinary prompt does.
@@ -24,8 +24,7 @@ PHRASE = 4
 MAX_TESTS = 16
 # In deviations above an ordinary first step.
 SCREEN = 2.3
-# They draw nothing alone, but a prompt without them asks for the opposite.
-_NEGATION = re.compile(r"no|not|non|never|without|\w+n't", re.IGNORECASE)
+FAITHFUL = Watch.fidelity
 
 
 def _halves(span: range) -> tuple[range, range]:
@@ -55,23 +54,9 @@ def quiet_words(count: int, is_quiet: Callable[[range], bool]) -> Iterator[set[i
     yield quiet.union(*filter(passes, loud))
 
 
-def without(prompt: str, quiet: Collection[int], keep: Sequence[str]) -> str:
-    """The prompt less the words at these places, but for negations and the phrases in `keep`."""
-    words = list(re.finditer(r"\S+", prompt))
-    marked = [x.span() for each in keep for x in re.finditer(re.escape(each), prompt, re.I)]
-
-    def stays(at: int, word: re.Match[str]) -> bool:
-        governed = range(at + 1, min(at + 3, len(words)))
-        negates = _NEGATION.fullmatch(word[0]) and any(x not in quiet for x in governed)
-        is_marked = any(start < word.end() and word.start() < end for start, end in marked)
-        return at not in quiet or bool(negates) or is_marked
-
-    return " ".join(word[0] for at, word in enumerate(words) if stays(at, word))
-
-
 def dropped_words(attempt: Attempt, history: History) -> Iterator[Plan]:
     """The prompt less ever more of its quiet words."""
-    if len(words := (prompt := attempt.prompt or "").split()) < 2:
+    if len(words := words_of(prompt := attempt.prompt or "")) < 2:
         return
 
     pulls: dict[range, float] = {}
@@ -98,10 +83,17 @@ def dropped_words(attempt: Attempt, history: History) -> Iterator[Plan]:
         if (text := without(prompt, quiet, history.keep)) in ("", last):
             continue
         # A second prompt may hold the key too.
-        last, gone = text, {*words} - {*text.split()}
+        last, gone = text, {*words} - {*words_of(text)}
         texts = {
-            name: text if own == prompt else " ".join(x for x in own.split() if x not in gone)
+            name: text if own == prompt else _less(own, gone, history.keep)
             for name, own in attempt.request.texts[attempt.image].items()
         }
-        if attempt.score(conditioning := attempt.host.encode(attempt.request, texts)) <= screen:
+        conditioning = attempt.host.encode(attempt.request, texts)
+        # What is left must still ask for what the prompt did.
+        faithful = not has_profile(attempt) or fidelity(attempt, conditioning) >= FAITHFUL
+        if attempt.score(conditioning) <= screen and faithful:
             yield reworded(DROP_WORDS, text, conditioning, None)
+
+
+def _less(text: str, gone: Collection[str], keep: Sequence[str]) -> str:
+    return without(text, [at for at, word in enumerate(words_of(text)) if word in gone], keep)

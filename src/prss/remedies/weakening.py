@@ -46,10 +46,10 @@ def _lowered(share: float, last: Rejection) -> float:
 
 def weaker(attempt: Attempt, history: History) -> Plan | None:
     """The rejected plan with the LoRAs at fault turned further down, if they can be."""
-    last = history.rejected[-1]
+    last, steps = history.rejected[-1], len(attempt.first.timesteps)
     # A run that was stopped at its opening has no picture yet, and no LoRA had a say in that.
-    drawn = last.latent if 2 * last.steps > (steps := len(attempt.first.timesteps)) else None
-    certain = last.detector == LoraUpsideDown.name and last.steps >= steps
+    drawn = next((x.latent for x in reversed(history.rejected) if 2 * x.steps > steps), None)
+    certain = any(x.detector == LoraUpsideDown.name and x.steps >= steps for x in history.rejected)
     blamed = dict(last.plan.strengths)
     if drawn is not None and len(blamed) < len(attempt.request.adapters):
         blamed = dict.fromkeys(at_fault(attempt, drawn, certain), 1.0) | blamed

@@ -18,6 +18,7 @@ from ..core.errors import InputError, ThresholdsError, UnsupportedError, first_l
 from ..core.host import Request
 from ..datasets.images import read_image
 from ..hosts.diffusers.adapters import weakened
+from ..hosts.diffusers.denoiser import Denoiser
 from ..hosts.diffusers.guidance import as_meant, without_effect
 from ..hosts.diffusers.host import DiffusersHost
 from ..hosts.diffusers.identity import lora_samples
@@ -227,6 +228,10 @@ class Model(ModelOptions):
             if name.startswith("negative_prompt") and isinstance(text, str)
         }
         return arguments | listed | {"prompt": list(prompts)}
+
+    def denoiser(self, **changes: Any) -> Denoiser:
+        """For use outside a sampling run. It refuses a model whose pictures can't be noised."""
+        return Denoiser(self.host, self.call(["any prompt"], [0], **changes))
 
     @cached_property
     def _sample(self) -> Request:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,8 @@ SCALE = 1000
 DEFAULT_GUIDANCE = 3.5
 _STEP_CACHE = "easycache"
 _TEXT = "cross_attn", "pooled_output", "attention_mask"
+# Marks the first of a sampler's conditionings, so that what is made from it replaces no other.
+_FIRST_ONLY = "first only"
 
 
 def conditioning_of(cond: dict[str, Any]) -> Conditioning:
@@ -63,7 +65,8 @@ class Sampling:
         if not self.guider.conds.get("positive"):
             raise UnsupportedError("The sampler's guider has no positive conditioning.")
         self.model, self.positive = self.guider.inner_model, self.guider.conds["positive"]
-        self.prompt = conditioning_of(self.positive[0])
+        first = conditioning_of(self.positive[0])
+        self.prompt = replace(first, extras={**first.extras, _FIRST_ONLY: None})
         self.is_flow = isinstance(self.model.model_sampling, model_sampling.CONST)
 
     def timestep(self, sigma: float) -> float:
@@ -104,11 +107,12 @@ class Sampling:
             return self._conds[key]
         conds = [dict(each) for each in self.positive]
         given = text.tokens, text.pooled, text.extras.get("attention_mask")
-        for cond in conds:
+        for at, cond in enumerate(conds):
             cond["model_conds"] = {}
-            for name in ("control", "gligen") * bare + _TEXT * (text is not self.prompt):
+            changes = text is not self.prompt and not (at and _FIRST_ONLY in text.extras)
+            for name in ("control", "gligen") * bare + _TEXT * changes:
                 cond.pop(name, None)
-            if text is not self.prompt:
+            if changes:
                 cond |= {k: v for k, v in zip(_TEXT, given, strict=True) if v is not None}
             if guidance is not None and self.embedded_guidance is not None:
                 cond["guidance"] = guidance

@@ -29,12 +29,13 @@ def kept_off_device(model: nn.Module) -> Iterator[None]:
         return tensor.device, alias if _storage(alias) in staying else alias.cpu()
 
     # The weights' own gradients would need still more activations.
-    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    trainable = {name for name, weight in model.named_parameters() if weight.requires_grad}
 
     def set_trainable(value: bool) -> None:
         # By name, since sequential offloading replaces the parameters.
-        for name in trainable:
-            model.get_parameter(name).requires_grad_(value)
+        for name, weight in model.named_parameters():
+            if name in trainable:
+                weight.requires_grad_(value)
 
     try:
         set_trainable(False)

@@ -55,7 +55,8 @@ function whatWasDone(report, replaces) {
   const reworded = outcome.prompt_used === report.prompt ? "" : ` The wording was ${quoted(outcome.prompt_used)}.`;
   if (report.would_have) {
     const fate = outcome.status === "mitigated" ? "passed" : "not passed either";
-    return `The guard only observed, so this is the model's own image. Otherwise it would have drawn it ${how(outcome.applied)}, which would have ${fate}.`;
+    const more = outcome.llm_skipped ? " It would also have asked a language model for other wordings." : "";
+    return `The guard only observed, so this is the model's own image. Otherwise it would have drawn it ${how(outcome.applied)}, which would have ${fate}.${more}`;
   }
   if (report.status === "unresolved") return "The guard found no way to draw it that passed its checks.";
   const instead = replaces === undefined ? "" : `Nothing that was drawn from seed ${replaces} passed. `;

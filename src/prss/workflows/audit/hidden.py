@@ -68,7 +68,7 @@ def _came_back(image: Image.Image, picture: Image.Image, known: References, path
 
 def probes(model: Model, dataset: Dataset, known: References, first: Sequence[Path]) -> list[Probe]:
     """The `first` pictures are tried before the others."""
-    denoiser = Denoiser(model.host, model.call(["any prompt"], [0]))
+    denoiser = model.denoiser()
     captions = {path: item.prompt for item in reversed(dataset.items) for path in item.images}
     paths = [x for x in known.paths if x in captions]
     spread = paths[:: max(len(paths) // PICTURES, 1)]

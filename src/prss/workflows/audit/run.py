@@ -14,7 +14,6 @@ from ...core.conditions import Lora
 from ...core.errors import InputError
 from ...datasets.captions import Wording
 from ...datasets.prompts import check_prompt
-from ...hosts.diffusers.denoiser import Denoiser
 from ...runtime.progress import console
 from ...store.jobs import Job, is_first_process
 from ..findings.duplicates import grouped
@@ -192,7 +191,7 @@ def audit(
         stack.enter_context(model.borrowed() if loras else nullcontext())
         if deep:
             # It refuses a model that it can't probe, and should do so before the images are drawn.
-            Denoiser(model.host, model.call(["any prompt"], [0]))
+            model.denoiser()
         each = planned_images(len(training.items), suspects, counts["images"], sample)
         kind: Search = "all" if sweep or len(settings) == 1 else "each" if _retell else "best"
         console.print(_total(len(settings), each if model.takes_prompt else sample, kind))

@@ -114,7 +114,8 @@ def _copies(place: _Place | None) -> dict[str, float]:
 
 
 def _usual_utilities(rows: pd.DataFrame) -> list[float]:
-    return [share * _place(rows[rows.method == BASELINE]).clip for share in USUAL_UTILITIES]
+    unguarded = _place(rows[rows.method == BASELINE]).clip
+    return [share * unguarded for share in USUAL_UTILITIES]
 
 
 def matched(rows: pd.DataFrame, utilities: Sequence[float] = ()) -> pd.DataFrame:

@@ -30,6 +30,11 @@ _RANKING = {x: _SUMMARY[x] for x in ("copies", "clip", "cost")} | {
     "unresolved": ("unresolved", ".1%"),
     "changed": ("ordinary images changed", ".1%"),
 }
+_PRICES = {
+    "cost": "It takes {:.2f} times the model evaluations.",
+    "unresolved": "It leaves {:.0%} of the memorized prompts' images unresolved.",
+    "changed": "It changes {:.0%} of ordinary images.",
+}
 _DETECTION = {
     "positives": ("positives", "d"),
     "negatives": ("negatives", "d"),
@@ -104,18 +109,22 @@ def readable(name: str, lines: pd.DataFrame) -> Iterator[Table]:
 
 def conclusion(ranking: pd.DataFrame) -> str:
     """The ranking in words, with the methods that the run is too small to tell from the first."""
-    lines = ranking.dropna(subset="copies").to_dict("records") if len(ranking) else []
-    if not (guarded := [x for x in lines if x["method"] != BASELINE]):
+    if ranking.empty or (ranking.method == BASELINE).all():
         return ""
-    (best, *others), (stock,) = guarded, (x for x in lines if x["method"] == BASELINE)
-    level = f"a CLIP score of {best['at_clip']:.1f} or more"
+    level = f"a CLIP score of {ranking.at_clip.iloc[0]:.1f} or more"
+    lines = ranking.dropna(subset="copies").to_dict("records")
+    if not (guarded := [x for x in lines if x["method"] != BASELINE]):
+        return f"No method reaches {level}."
+    best, stock = guarded[0], next(x for x in lines if x["method"] == BASELINE)
     if best["copies"] >= stock["copies"]:
         return f"No method leaves fewer copies than no guard does, at {level}."
     said = (
         f"{_curve(best)} ranks first. At {level}, it leaves {best['copies']:.0%} copies, against "
-        f"{stock['copies']:.0%} with no guard, for {best['cost']:.2f} times the model evaluations."
+        f"{stock['copies']:.0%} with no guard."
     )
-    if close := [_curve(x) for x in others if x["copies_low"] <= best["copies_high"]]:
+    said += "".join(f" {y.format(best[x])}" for x, y in _PRICES.items() if not pd.isna(best[x]))
+    others = (x for x in lines if x is not best and x["copies_low"] <= best["copies_high"])
+    if close := ["no guard" if x is stock else _curve(x) for x in others]:
         said += f" There are too few prompts to tell its copies from those of {'; '.join(close)}."
     return said
 

@@ -85,7 +85,7 @@ class Retraining:
         self, kind: str, steps: int | None, rate: float | None, images: int, out: Path
     ) -> None:
         model = self.model
-        denoiser = Denoiser(model.host, model.call(["any prompt"], [0]))
+        denoiser = model.denoiser()
         lora = TrainableLora(model.pipe, self.lora)
         is_small = denoiser.size[0] * denoiser.size[1] <= SMALL
         recipe = Recipe(
@@ -102,7 +102,7 @@ class Retraining:
         lora.forget(torch.Generator().manual_seed(seed_for("repair", model.seed)))
         # A model that takes its guidance as an input is trained at 1, as its trainers do.
         if model.conditions.embedded_guidance is not None:
-            denoiser = Denoiser(model.host, model.call(["any prompt"], [0], guidance_scale=1.0))
+            denoiser = model.denoiser(guidance_scale=1.0)
         train(model, denoiser, lora, examples, recipe, self.job.folder / "training.pt")
         lora.save(out)
 

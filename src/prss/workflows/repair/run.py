@@ -81,6 +81,7 @@ def repair(
         raise InputError(
             "--images and --train-steps must be at least 1, and --learning-rate below 1."
         )
+    test_prompt = [test_prompt] if isinstance(test_prompt, str) else test_prompt
     for text in filter(None, (prompt, trigger, *(test_prompt or ()))):
         check_prompt(text)
     base, _, descriptor_options = split_options(model, options | {"safety_checker": False})

@@ -63,6 +63,7 @@ def _count(summary: Summary, line: Line, rates: Sequence[float]) -> None:
     }
     for counter in (summary.totals, summary.periods[hour]):
         counter.update({name: int(count) for name, count in counts.items()})
+    summary.totals["llm_skipped"] += bool(outcome.get("llm_skipped"))
     summary.totals["observed"] += bool(line.get("observed"))
     if line["flagged"]:
         summary.reasons[line.get("flagged_by") or UNRECORDED] += 1
