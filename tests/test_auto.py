@@ -46,7 +46,6 @@ def scores(report):
     return {each.detector: each for each in report.scores}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -113,7 +112,6 @@ def test_only_a_few_ordinary_pictures_get_the_whole_check(testbed):
     assert 1 <= sum(looked) <= 10
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("arguments", [{}, {"negative_prompt": "blue"}, {"guidance_scale": 3}])
 def test_a_sketch_drops_a_copy_at_its_first_step(testbed, arguments):
     with counted_rows(testbed) as rows:
@@ -130,7 +128,6 @@ def test_the_language_model_is_not_waited_for_where_a_new_seed_is_enough(testbed
     assert (report.applied, report.status) == ("new-seed", "mitigated")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("method", ["auto", "watch", "prss"])
 def test_the_report_says_that_the_language_model_failed(testbed, method, only_paraphrases):
     def dead(prompt):
@@ -254,7 +251,6 @@ def test_a_copy_of_a_guard_chooses_its_method_anew(testbed, plants):
     assert replace(auto(testbed, method="watch"), references=plants).method == "watch"
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("key", ["picture", "glance", "sketch", "upside down", "evidence"])
 @pytest.mark.parametrize(
     "change", [{"spread": [0]}, {"centre": [math.nan]}, {"centre": []}, [math.nan], []]

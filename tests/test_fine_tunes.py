@@ -29,7 +29,6 @@ def with_lora(*files):
     return pipe
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("folder", "file"), [(zoo.LORA, BAG), (zoo.CAPTIONED_LORA, "sneaker-600.safetensors")]
 )
@@ -54,7 +53,6 @@ def test_a_lora_is_weakened_until_it_stops_copying(folder, file):
     assert (got / 2 + 0.5 - expected).abs().max() < 0.01
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("scale", "guidance"), [(1, 7.5), (1.4, 4)])
 def test_most_exaggerated_copies_are_still_seen(scale, guidance):
     pipe = with_lora(zoo.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors")

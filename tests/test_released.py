@@ -26,7 +26,6 @@ REDESIGNED = r"prss\.extend\.(Case|Probe|Method|Signal|register_signal)"
 REDESIGNED += r"|prss\.Thresholds($|\.(profile|evidence_limit|select|for_signal))"
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", released.RUNS)
 def test_a_guarded_run_gives_the_same_latents_and_reports(name):
     result = released.guarded_run(name)

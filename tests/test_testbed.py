@@ -56,7 +56,6 @@ def test_ordinary_captions_seldom_copy(testbed, references):
     assert sum(copies(references, images)) <= 3
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("arguments", [{}, *FOREIGN])
 def test_unflagged_is_stock_at_the_stated_cost(testbed, arguments):
     arguments = STEPS | arguments | {"output_type": "latent"}
@@ -75,7 +74,6 @@ def test_other_guidance_is_judged_at_the_calibrated_settings(testbed, references
     assert copies(references, result.images) == [False]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("scheduler", "steps"), [("ddim", 10), ("dpm++", 15), ("euler-a", 25)])
 def test_one_profile_serves_other_steps_and_samplers(scheduler, steps):
     use_scheduler(pipe := load_pipeline(), scheduler)
@@ -118,7 +116,6 @@ def test_without_paraphrases_watch_falls_back_to_pr(testbed, references):
     assert copies(references, result.images) == [False, False]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("output_type", ["pil", "pt"])
 def test_references_catch_what_the_magnitudes_miss(testbed, tmp_path, output_type):
     prompts, arguments = ORDINARY[:2], STEPS | {"output_type": output_type}
@@ -176,7 +173,6 @@ def test_a_paraphrase_that_lost_the_meaning_is_passed_over(testbed):
         assert report.prompt_used == used
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("step", [0, 1, 9])
 def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, step):
     arguments = STEPS | {"callback_on_step_end": SDCFGCutoffCallback(None, step)}
@@ -190,7 +186,6 @@ def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, st
         assert result.images == testbed(prompt, generator=rng(seed), **arguments).images
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("arguments", [{}, *FOREIGN])
 @pytest.mark.parametrize("step", [0, 8])
 def test_a_callback_that_brings_in_a_memorized_prompt_is_seen(testbed, arguments, step):

@@ -80,7 +80,6 @@ def put(files):
     return Path("set").resolve()
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("files", "named"),
     [

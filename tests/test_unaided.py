@@ -20,6 +20,9 @@ from prss import testbed as zoo
 from prss.core.changes import changes
 from prss.core.plan import Conditioning, Plan
 from prss.core.words import without
+from prss.detectors.evidence import FreeEvidence
+from prss.detectors.preview import OneStepPreview
+from prss.detectors.snap_back import SnapBack
 from prss.remedies.damping import damped
 from prss.remedies.dropping import MAX_TESTS, quiet_words
 from prss.testbed.recipe.captions import COLOURS, GARMENTS
@@ -131,6 +134,21 @@ def test_embeddings_with_no_text_are_damped(testbed, plants):
     assert len(kept) >= 6 and not any(copies(plants, [result.images[at] for at in kept]))
     for report in (result.reports[at] for at in kept):
         assert report.applied == "damp-prompt" and "may not show all" in report.changes[0]
+
+
+@pytest.mark.parametrize(("guidance", "pushes"), [(4, [0, 0.07, 0.14]), (1, [0, 0, 0])])
+def test_each_damped_prompt_that_fails_adds_re_anchoring(testbed, monkeypatch, guidance, pushes):
+    monkeypatch.setattr(OneStepPreview, "applies", lambda *_: False)
+    monkeypatch.setattr(FreeEvidence, "applies", lambda *_: False)
+    monkeypatch.setattr(SnapBack, "prefilter", None)
+    monkeypatch.setattr(SnapBack, "score", lambda *_: 1e9)
+    embeds = testbed.encode_prompt(PROMPTS[0], "cpu", 1, False)[0].detach()
+    options = {"generator": rng(), "guidance_scale": guidance, "num_inference_steps": 2}
+    (report,) = auto(testbed, max_attempts=3)(prompt_embeds=embeds, **options).reports
+    runs = [*report.rejected[1:], report]
+    assert {x.applied for x in runs} == {"damp-prompt"}
+    assert [x.trace[-1].weight for x in runs] == pytest.approx(pushes)
+    assert any("steered away from the prompt" in x for x in report.changes) == (guidance > 1)
 
 
 def test_damping_leaves_what_the_empty_prompt_shares_and_takes_any_length():

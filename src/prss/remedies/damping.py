@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.attempt import Attempt, History
-from ..core.plan import STOCK, Conditioning, Plan
+from ..core.plan import STOCK, Conditioning, Plan, Rule
 from ..core.randomness import noise_key, seed_for, seeded
 from .dropping import DROP_WORDS
 from .watch import Watch, fidelity, worth_a_run
@@ -22,6 +22,10 @@ SHRINK, NOISE = 0.35, 0.8
 STRENGTHS = (0.5, 0.75, *[1.0] * 6, *[1.15] * 8)
 # In deviations above an ordinary first step.
 SCREEN = 1.0
+# Each damped prompt that fails adds this to the next one's weight in Eq. 15. Twice as much burns
+# the colours.
+ANCHOR_STEP = 0.07
+DAMP_PROMPT = "damp-prompt"
 
 
 def _damped(own: Tensor, empty: Tensor | None, strength: float, noise: Tensor | float) -> Tensor:
@@ -56,4 +60,10 @@ def damped_prompts(attempt: Attempt, history: History) -> Iterator[Plan]:
         text = damped(base.conditioning or first.prompt, first.encode(""), strength, seed)
         ordinary = attempt.score(text) <= worth_a_run(attempt, SCREEN)
         if ordinary and fidelity(attempt, text) >= Watch.fidelity:
-            yield Plan("damp-prompt", text, base.prompt)
+            yield Plan(DAMP_PROMPT, text, base.prompt, _anchor(attempt, history))
+
+
+def _anchor(attempt: Attempt, history: History) -> Rule | None:
+    """Eq. 16 would give these no weight, since they were chosen for an ordinary magnitude."""
+    weight = ANCHOR_STEP * sum(each.plan.applied == DAMP_PROMPT for each in history.rejected)
+    return attempt.anchoring(lambda timestep, magnitudes: min(weight, 1)) if weight else None

@@ -11,7 +11,7 @@ from ..core.attempt import Attempt, History
 from ..core.plan import Plan
 from ..core.words import without, words_of
 from .search import reworded
-from .watch import Watch, fidelity, first_step_at, has_profile, worth_a_run
+from .watch import first_step_at, has_profile, worth_a_run
 
 DROP_WORDS = "drop-words"
 # Words ask for nothing if, alone, they pull less than this share of what an ordinary prompt does.
@@ -24,7 +24,6 @@ PHRASE = 4
 MAX_TESTS = 16
 # In deviations above an ordinary first step.
 SCREEN = 2.3
-FAITHFUL = Watch.fidelity
 
 
 def _halves(span: range) -> tuple[range, range]:
@@ -88,10 +87,7 @@ def dropped_words(attempt: Attempt, history: History) -> Iterator[Plan]:
             name: text if own == prompt else _less(own, gone, history.keep)
             for name, own in attempt.request.texts[attempt.image].items()
         }
-        conditioning = attempt.host.encode(attempt.request, texts)
-        # What is left must still ask for what the prompt did.
-        faithful = not has_profile(attempt) or fidelity(attempt, conditioning) >= FAITHFUL
-        if attempt.score(conditioning) <= screen and faithful:
+        if attempt.score(conditioning := attempt.host.encode(attempt.request, texts)) <= screen:
             yield reworded(DROP_WORDS, text, conditioning, None)
 
 
