@@ -11,7 +11,7 @@ demo: $(READY)
 	$(BIN)/prss demo
 
 test: $(READY)
-	$(LEAN) $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	$(LEAN) $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow$(if $(LONG),, and not long)'
 
 test-all: $(READY)
 	$(LEAN) $(BIN)/pytest --numprocesses 2 --dist worksteal
@@ -44,7 +44,7 @@ testbed: $(READY)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable '.[serve]'
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt --editable '.[serve]'
 	touch $@
 
 build/lowest/.ready: pyproject.toml

@@ -122,6 +122,7 @@ COMMANDS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.sampled
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_fits_where_one_stock_image_does(command, tmp_path, monkeypatch):

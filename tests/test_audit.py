@@ -34,6 +34,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.long
 def test_the_report_gives_a_verdict_and_the_pictures(browser):
     (data := Path("data").resolve()).mkdir()
     for name, plant in {"p0": PLANTS[0], "p0-again": PLANTS[0], "p20": PLANTS[20]}.items():
@@ -104,6 +105,7 @@ SWEEP = "audit", "data", "--model", TINY, "--prompt", PROMPT
 SWEEP += tuple(x for k, v in SMALL.items() for x in (f"--{k.replace('_', '-')}", v))
 
 
+@pytest.mark.long
 def test_checkpoints_and_strengths_are_compared_in_one_report(checkpoints, browser):
     shown = run(
         *SWEEP, "--lora", "output", "--lora-scale", "-1,0.5", "--lora-scale", 1, status=4
@@ -151,6 +153,7 @@ def test_a_weak_strength_is_shown_as_it_is_and_is_never_green(checkpoints):
     assert prss.audit(checkpoints, "data", PROMPT, **SMALL).settings[0].scale == 0.25
 
 
+@pytest.mark.long
 def test_a_picture_is_counted_at_every_setting_and_no_file_names_a_folder_above_the_set(tmp_path):
     shutil.copytree(LORA, home := tmp_path / "Anna Client")
     shutil.copytree(Model("testbed").bundle.pipeline, home / "model")

@@ -46,6 +46,7 @@ def scores(report):
     return {each.detector: each for each in report.scores}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -139,6 +140,7 @@ def test_the_report_says_that_the_language_model_failed(testbed, method, only_pa
     assert any("no route" in note for note in report.notes)
 
 
+@pytest.mark.long
 def test_the_detectors_share_one_false_alarm_rate(testbed):
     thresholds = prss.calibrate(testbed, ORDINARY[:39], 0.25, batch_size=39, num_inference_steps=8)
     seeds = [prss.core.randomness.seed_for("calibration", 0, at) for at in range(39)]
@@ -177,6 +179,7 @@ def test_later_paraphrases_are_anchored(testbed, only_paraphrases):
     ]
 
 
+@pytest.mark.long
 def test_most_copies_are_seen_under_a_sampler_that_adds_noise(plants):
     pipe, arguments = zoo.load_pipeline(), {"guidance_scale": 5, "num_inference_steps": 6}
     pipe.scheduler = diffusers.LCMScheduler.from_config(pipe.scheduler.config)

@@ -45,6 +45,7 @@ def test_other_prompts_are_flagged_at_about_the_rate_asked_for(pipe):
         assert 0.1 < sum(report.flagged for report in reports) / len(reports) < 0.3, method
 
 
+@pytest.mark.long
 def test_the_batch_size_does_not_change_the_result(pipe, calibrated):
     with counted_rows(pipe) as rows:
         other = prss.calibrate(pipe, PROMPTS[:39], 0.2, batch_size=13, **SHORT)
@@ -65,6 +66,7 @@ def test_impossible_rates_are_refused(pipe, rate):
         prss.calibrate(pipe, PROMPTS, rate)
 
 
+@pytest.mark.long
 def test_an_interrupted_calibration_resumes(pipe, calibrated, tmp_path):
     def interrupt(module, args):
         if len(args[0]) == 2 * 19:
@@ -86,6 +88,7 @@ def test_an_interrupted_calibration_resumes(pipe, calibrated, tmp_path):
     assert rows[:3] == [2 * 19] * 3 and max(rows) == 2 * 19
 
 
+@pytest.mark.long
 def test_a_model_is_calibrated_once(pipe):
     def rows_taken(**options):
         with counted_rows(pipe) as rows:

@@ -53,6 +53,7 @@ def embedded(page):
     return [(base64.b64decode(content), alt) for content, alt in found]
 
 
+@pytest.mark.long
 def test_the_command_says_where_copying_starts_on_a_page_that_can_be_sent(project, home, browser):
     shown = run("check", home / "samples", "--against", home / "pictures", status=4).output
     assert "Copying starts at step 400, and step 300 is the last without a copy." in shown

@@ -42,6 +42,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "diffusers", "pandas", "openai"}
 
 
+@pytest.mark.long
 def test_the_built_wheel_runs_the_demo_offline(tmp_path):
     subprocess.run(
         [BIN / "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
@@ -203,6 +204,7 @@ def test_bad_input_gets_one_clear_message(arguments, cause):
     assert not Path("prss-output").exists()
 
 
+@pytest.mark.long
 def test_no_network_is_one_line():
     environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
     done = subprocess.run(

@@ -99,6 +99,7 @@ def test_missing_references_are_counted_and_never_scored(finished):
     assert (line.without_reference, line.similarity) == (2, pytest.approx(own.similarity.mean()))
 
 
+@pytest.mark.long
 def test_extending_makes_only_what_is_missing(
     inputs, finished, tmp_path, no_figures, denoiser_rows
 ):
@@ -121,6 +122,7 @@ def test_any_other_change_is_refused_by_name(inputs, finished, change, named):
     assert named in refusal(*options(inputs, finished), *change)
 
 
+@pytest.mark.long
 def test_a_moved_dataset_and_a_failed_extension_block_nothing(inputs, tmp_path, no_figures):
     def exhausted(attempt, history):
         raise MemoryError
@@ -141,6 +143,7 @@ def test_a_missing_list_stops_the_run(inputs, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.long
 def test_an_llms_paraphrases_are_frozen_and_its_silence_is_not_pr(tmp_path, no_figures):
     with chat_stub(reply(None)) as (address, _):
         run(
@@ -204,6 +207,7 @@ def test_the_page_stands_alone_and_shows_prompts_as_typed(finished, browser, tmp
     assert len(list((finished / "figures").glob("*.pdf"))) == 12
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("width", [390, 1280])
 def test_the_page_opens_with_the_ranking_and_cuts_nothing_off(finished, browser, width):
     page = browser.new_page(viewport={"width": width, "height": 800})

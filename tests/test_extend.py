@@ -136,6 +136,7 @@ class Redness(Detector):
         return measured.item() - state["usual"]
 
 
+@pytest.mark.long
 def test_a_detector_joins_the_default_guard_its_file_and_its_false_alarm_rate(testbed, tmp_path):
     prompts, few = ORDINARY[:19], {"num_inference_steps": 3}
     earlier = prss.testbed.load_thresholds()
@@ -162,6 +163,7 @@ def test_a_detector_joins_the_default_guard_its_file_and_its_false_alarm_rate(te
     assert 1 <= sum(x.flagged for x in result.reports) <= 4
 
 
+@pytest.mark.long
 def test_the_example_detector_sees_a_picture_come_back(testbed):
     load_example_plugin()
     prompts, few = [PLANTS[0].prompt, *ORDINARY[:18]], {"num_inference_steps": 4}

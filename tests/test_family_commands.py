@@ -57,6 +57,7 @@ def picture_of(pipe, arguments, seed, prompt=None):
     return pipe(generator=[rng(seed)], **text, **arguments).images[0]
 
 
+@pytest.mark.long
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_calibrate_scan_generate_and_audit(name):

@@ -53,6 +53,7 @@ def test_a_lora_is_weakened_until_it_stops_copying(folder, file):
     assert (got / 2 + 0.5 - expected).abs().max() < 0.01
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("scale", "guidance"), [(1, 7.5), (1.4, 4)])
 def test_most_exaggerated_copies_are_still_seen(scale, guidance):
     pipe = with_lora(zoo.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors")
@@ -82,6 +83,7 @@ def test_a_lora_that_has_learned_one_look_and_no_picture_is_left_alone():
     assert {x.status for x in result.reports} == {"clean"}
 
 
+@pytest.mark.long
 def test_only_the_lora_at_fault_is_weakened():
     pipe = with_lora(zoo.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors", BAG)
     pipe.set_adapters(["sneaker-600", "bag-600"], [0.05, 1])
@@ -89,6 +91,7 @@ def test_only_the_lora_at_fault_is_weakened():
     assert {name for report in reports for name in report.lora_shares} == {"bag-600"}
 
 
+@pytest.mark.long
 def test_the_base_models_own_copy_is_not_blamed_on_its_lora():
     plants = prss.References(zoo.PLANTED, "backdrop")
     pipe, arguments = with_lora(BAG), TUNED | {"cross_attention_kwargs": {"scale": 0.2}}
@@ -108,6 +111,7 @@ def test_references_drop_a_copy_halfway_and_name_its_lora():
     assert {x.applied for x in result.reports if x.flagged} <= {"lower-strength", "new-seed"}
 
 
+@pytest.mark.long
 def test_the_command_line_needs_no_new_thresholds_and_keeps_a_files_trigger(tmp_path):
     usual = "--model", "testbed", "--guidance", "4", "--steps", "10", "--out", tmp_path
     assert (
@@ -139,6 +143,7 @@ def small(images):
     return [image.resize((32, 32), Resampling.BOX) for image in images]
 
 
+@pytest.mark.long
 def test_an_enlarged_model_is_given_more_noise_and_its_loras_copies_are_stopped():
     thresholds, own = few_calibrated(enlarge(zoo.load_pipeline(), 4)), bag_pictures()
     assert noise_of(thresholds) == pytest.approx(4 * noise_of(THRESHOLDS), rel=0.25)
@@ -154,6 +159,7 @@ def test_a_model_that_is_only_wider_is_given_no_more_noise():
     assert noise_of(thresholds) == pytest.approx(noise_of(THRESHOLDS), rel=0.25)
 
 
+@pytest.mark.long
 def test_a_merged_checkpoint_is_calibrated_on_its_own_images_and_its_copies_are_flagged():
     (pipe := with_lora(BAG)).fuse_lora()
     pipe.unload_lora_weights()

@@ -50,6 +50,7 @@ def test_scan_takes_the_calibrated_steps_and_size_and_any_sampler(pipe):
     )
 
 
+@pytest.mark.long
 def test_audit(testbed):
     result = prss.audit(testbed, "data", images=1)
     assert result.copied == sorted(Path("data").resolve().glob("*.png"))

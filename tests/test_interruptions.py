@@ -40,6 +40,7 @@ def assert_one_image_and_line_a_prompt():
     assert sorted(line["file"] for line in lines) == sorted(x.name for x in Path().rglob("*.png"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("room", "named"), [(1000, "00000.png"), (3500, "report.jsonl")])
 def test_a_failed_write_names_its_file_and_resumes_cleanly(room, named):
     with files_up_to(room):

@@ -60,6 +60,7 @@ def test_what_cannot_be_loaded_is_named(options, cause):
     assert cause in refusal("generate", "a", "--model", TINY, *options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("offload", ["model", "group", "sequential"])
 def test_offloading_changes_no_image(tmp_path, offload):
     usual = "generate", "a red dress", "--model", "testbed", "--steps", 2, "--out", tmp_path
@@ -142,6 +143,7 @@ def in_int8(unet):
     torch.ao.quantization.quantize_dynamic(unet, {torch.nn.Linear}, inplace=True)
 
 
+@pytest.mark.long
 @pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:.*quantiz", "ignore:.*autograd kernel")
 @pytest.mark.parametrize("quantise", [in_fp8, in_int8])

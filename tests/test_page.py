@@ -70,6 +70,7 @@ def test_it_says_what_was_copied_and_what_was_done(model, page):
             assert page.is_hidden("#result")
 
 
+@pytest.mark.long
 def test_with_references_a_copy_is_not_called_a_false_alarm(model, page, folder, only_paraphrases):
     shutil.copy(PLANTS[1].images[0], folder)
     with serving(model, compare=True, references=prss.References(folder, "backdrop")) as address:

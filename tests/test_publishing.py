@@ -57,6 +57,7 @@ def sweep(out, *options):
     return lines.groupby("method").copies.mean().to_dict(), sum(rows)
 
 
+@pytest.mark.long
 def test_an_edited_plugin_is_redone_alone_and_an_absent_one_is_kept(tmp_path, no_figures):
     def plugin(name, text):
         (path := tmp_path / f"{name}.py").write_text(PLUGIN.format(name=name, text=text))

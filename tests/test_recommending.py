@@ -110,6 +110,7 @@ def test_blobs_a_generic_bag_and_another_subject_are_never_recommended():
     assert (found.recommended.scale, found.recommended.images) == (0.4, 24)
 
 
+@pytest.mark.long
 def test_a_prompt_that_stops_working_is_named_and_a_setting_that_copies_is_stopped(tmp_path):
     last, given = LORA / "checkpoints/bag-600.safetensors", ["a red sks bag", "a yellow sks bag"]
     found = prss.audit("testbed", LORA / "pictures", lora=last, test_prompt=given, **QUICK)

@@ -26,6 +26,7 @@ REDESIGNED = r"prss\.extend\.(Case|Probe|Method|Signal|register_signal)"
 REDESIGNED += r"|prss\.Thresholds($|\.(profile|evidence_limit|select|for_signal))"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", released.RUNS)
 def test_a_guarded_run_gives_the_same_latents_and_reports(name):
     result = released.guarded_run(name)
@@ -115,6 +116,7 @@ def test_an_audit_and_its_index(stored):
     released.resume_audit(stored, lambda: run(*COMMANDS["audit"].split(), status=4))
 
 
+@pytest.mark.long
 def test_an_evaluation_is_redrawn_and_extended(stored, request):
     then = pd.read_parquet("run/results.parquet")
     assert "ss" in run("report", "run").output
@@ -135,6 +137,7 @@ def test_the_paraphrase_cache(stored):
     assert found == json.loads(Path("paraphrases.json").read_text()) != []
 
 
+@pytest.mark.long
 def test_the_servers_reply_routes_and_log(stored):
     command = "prss serve --model testbed --method watch --detailed --log log.jsonl"
     with launched(*command.split()) as (_, address):

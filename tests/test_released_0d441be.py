@@ -49,6 +49,7 @@ def test_thresholds_refuse_a_lora_that_they_cannot_judge(stored):
         prss.Guard(pipe, prss.Thresholds.load("thresholds.json"))("a photo of sks bag")
 
 
+@pytest.mark.long
 def test_a_calibration_beside_the_old_cache_gives_the_same_flag(stored):
     Path("ordinary.txt").write_text("\n".join(then.ORDINARY))
     run(*COMMANDS["calibrate"].split(), "--out", "again.json")
@@ -72,6 +73,7 @@ def test_an_audit_and_its_index(stored):
     released.resume_audit(stored, lambda: run(*COMMANDS["audit"].split(), status=4))
 
 
+@pytest.mark.long
 def test_an_evaluation_is_redrawn_and_extended(stored, request):
     before = pd.read_parquet("run/results.parquet")
     assert "watch" in run("report", "run").output
@@ -96,6 +98,7 @@ def test_the_paraphrase_cache(stored):
     assert found == json.loads(Path("paraphrases.json").read_text()) != []
 
 
+@pytest.mark.long
 def test_the_servers_allowances_links_and_log(stored):
     (linked,) = Path("cache/links").iterdir()
     os.utime(linked)

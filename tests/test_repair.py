@@ -42,6 +42,7 @@ def brief(monkeypatch):
         monkeypatch.setattr(f"prss.workflows.audit.hidden.{name}", value)
 
 
+@pytest.mark.long
 def test_the_demo_audits_and_repairs_offline_and_stock_diffusers_loads_the_file(brief, monkeypatch):
     monkeypatch.setattr("prss.cli.demo.DEMO_TRAINING", 80)
     monkeypatch.setattr("prss.runtime.pretrained._hub_answers", None)
@@ -73,6 +74,7 @@ def test_the_demo_audits_and_repairs_offline_and_stock_diffusers_loads_the_file(
     assert abs(np.stack(drawn)[:, 20:26, 12:20].mean((1, 2)) - bag).max() < 50
 
 
+@pytest.mark.long
 def test_a_file_that_lost_its_subject_is_an_error_and_is_not_handed_over(brief):
     pipe, options = testbed.load_pipeline(), {"images": 4, "steps": 4, "test_prompt": []}
     with pytest.raises(prss.RepairError, match="subject is lost") as caught:
@@ -96,6 +98,7 @@ def fused_flux_lora(path):
     return Path(path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["testbed", "testbed-flow"])
 def test_training_lowers_the_loss_resumes_exactly_and_saves_what_it_trained(name, monkeypatch):
     monkeypatch.setattr("prss.workflows.repair.training.SAVE_EVERY", 3)

@@ -89,6 +89,7 @@ def test_generate_observes_and_takes_a_rate(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_replay_agrees_with_a_guard_at_that_rate(model, tmp_path):
     log, prompts = tmp_path / "log.jsonl", [PLANT, *ORDINARY[:5]]
     with serving(model, method="watch", mode="observe", log=DecisionLog(log)) as address:

@@ -15,6 +15,7 @@ from servers import launched, wait_until
 from tiny import rng
 
 
+@pytest.mark.long
 def test_openais_client_a_key_the_log_and_sigterm(model, tmp_path):
     command = "prss", "serve", "--model", "testbed", "--log", tmp_path / "log.jsonl"
     with launched(*command, env=os.environ | {"PRSS_API_KEY": "secret"}) as (process, address):

@@ -25,6 +25,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.long
 def test_a_loras_pictures_are_recovered_from_its_file_alone(browser):
     command = "audit", "--model", "testbed", "--lora", LAST, "--guidance", 4, "--steps", 10
     command += "--images", 12

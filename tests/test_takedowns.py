@@ -113,6 +113,7 @@ def test_a_takedown_holds_from_the_next_request_and_after_a_restart(model, folde
     assert [x for x in events if x != "refused"] == ["takedown", "takedown lifted"]
 
 
+@pytest.mark.long
 def test_an_appeal_lifts_a_flag_but_no_takedown(model, folder, tmp_path):
     settings = {
         "log": DecisionLog(log := tmp_path / "log"),

@@ -74,6 +74,7 @@ def test_other_guidance_is_judged_at_the_calibrated_settings(testbed, references
     assert copies(references, result.images) == [False]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("scheduler", "steps"), [("ddim", 10), ("dpm++", 15), ("euler-a", 25)])
 def test_one_profile_serves_other_steps_and_samplers(scheduler, steps):
     use_scheduler(pipe := load_pipeline(), scheduler)
@@ -116,6 +117,7 @@ def test_without_paraphrases_watch_falls_back_to_pr(testbed, references):
     assert copies(references, result.images) == [False, False]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("output_type", ["pil", "pt"])
 def test_references_catch_what_the_magnitudes_miss(testbed, tmp_path, output_type):
     prompts, arguments = ORDINARY[:2], STEPS | {"output_type": output_type}
@@ -140,6 +142,7 @@ def test_a_match_under_the_flag_gets_a_real_retry(testbed, references, method, s
     assert (report.status, copies(references, result.images)) == (status, [method == "pe"])
 
 
+@pytest.mark.long
 @pytest.mark.sampled
 @pytest.mark.parametrize("known", [True, False], ids=["by-references", "as-outliers"])
 def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
@@ -160,6 +163,7 @@ def test_memorized_calibration_prompts_are_named_and_do_not_set_the_limit(
     assert all(report.flagged for report in reports)
 
 
+@pytest.mark.long
 def test_copies_that_cannot_be_spared_from_a_calibration_draw_a_warning(testbed, caplog):
     prss.calibrate(testbed, CAPTIONS[:2] + ORDINARY[:17], 0.05, num_inference_steps=8)
     assert "too few prompts to leave out all that look memorized" in caplog.text
@@ -173,6 +177,7 @@ def test_a_paraphrase_that_lost_the_meaning_is_passed_over(testbed):
         assert report.prompt_used == used
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step", [0, 1, 9])
 def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, step):
     arguments = STEPS | {"callback_on_step_end": SDCFGCutoffCallback(None, step)}
@@ -186,6 +191,7 @@ def test_a_callback_that_cuts_guidance_off_hides_no_copy(testbed, references, st
         assert result.images == testbed(prompt, generator=rng(seed), **arguments).images
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arguments", [{}, *FOREIGN])
 @pytest.mark.parametrize("step", [0, 8])
 def test_a_callback_that_brings_in_a_memorized_prompt_is_seen(testbed, arguments, step):

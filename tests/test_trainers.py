@@ -157,6 +157,7 @@ def test_checkpoints_are_known_by_their_content():
     assert "went unaudited" in passed_over(["run"])[0]
 
 
+@pytest.mark.long
 def test_a_folder_with_one_checkpoint_below_it_is_audited():
     written({"run/save/model.safetensors": CHECKPOINTS / "bag-600.safetensors"})
     assert prss.audit(
@@ -184,6 +185,7 @@ def test_the_trigger_that_the_file_records_is_used(recorded):
     assert '"a photo of sks bag"' in drawn and '"bag"' in drawn
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("folder", "scale", "complete"),
     [(testbed.LORA, 1, True), (testbed.LORA, 0, False), (testbed.CAPTIONED_LORA, 1, False)],
@@ -204,6 +206,7 @@ def test_a_recorded_word_counts_as_a_whole_word_in_any_case():
     assert found == [["two masks", "sks two masks"], ["SKS dog"], ["a sks"], ["sks"]]
 
 
+@pytest.mark.long
 @pytest.mark.sampled
 @pytest.mark.parametrize(("stranger", "complete"), [("bag-50", True), ("bag-900", False)])
 def test_a_checkpoint_that_lacks_the_subject_is_not_recommended(stranger, complete):

@@ -101,6 +101,7 @@ def test_the_guards_own_words_to_keep_hold_for_every_remedy(testbed, request):
         auto(testbed, keep=[" "])
 
 
+@pytest.mark.long
 def test_a_copy_that_an_edit_brought_in_is_not_passed_once_its_key_is_gone(testbed, plants):
     editor = StableDiffusionImg2ImgPipeline(**testbed.components, requires_safety_checker=False)
     own = [Image.open(item.images[0]).convert("RGB") for item in PLANTS[::4]]
@@ -181,6 +182,7 @@ def test_a_new_seed_is_no_change_and_a_paraphrase_is_quoted():
     assert list(changes("a b", Plan("x", prompt="b a"), [])) == ["The prompt was reworded as: b a"]
 
 
+@pytest.mark.long
 def test_a_loras_copy_is_stopped_halfway_and_costs_one_more_run():
     pipe, spent = with_lora(BAG), []
     for seed in range(5):
@@ -215,6 +217,7 @@ def test_a_file_of_paraphrases_is_no_language_model(testbed):
     assert not report.would_have.llm_skipped and "yielded nothing" in report.paraphraser_error
 
 
+@pytest.mark.long
 def test_a_lora_that_was_caught_once_is_lowered_before_any_word_goes():
     pipe = with_lora(zoo.CAPTIONED_LORA / "checkpoints/sneaker-600.safetensors")
     pipe.set_adapters(pipe.get_active_adapters(), [0.7])

@@ -58,6 +58,7 @@ def test_a_replacement_is_never_clean_and_its_seed_draws_it_again(pipe):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("choice", "status"), [((), 3), (("warn",), 0), (("ignore",), 0)])
 def test_generate_writes_an_unresolved_image_only_if_told_to(tmp_path, choice, status):
     usual = "generate", PLANT, "--model", "testbed", "--method", "none", "--out", tmp_path
