@@ -58,6 +58,7 @@ def test_no_loud_word_is_dropped_and_the_tests_are_bounded(loud):
         ("a bag without any of the red", {0, 2, 3, 4, 5}, [], "bag without any of the red"),
         ("a road, no cars on the street", {0, 2, 3, 4, 5}, [], "road, no cars on the street"),
         ("a street, don\u2019t show cars", {0, 2, 3}, [], "street, don\u2019t show cars"),
+        ("no cars, a street", {1, 2}, [], "no cars, street"),
         ("die Straße ohne Autos", {0, 2}, [], "Straße ohne Autos"),
         ("a street (no cars:1.3)", {0}, [], "street (no cars:1.3)"),
         (

@@ -322,8 +322,9 @@ def test_a_stale_prompt_is_not_paraphrased(comfy):
 
 
 def test_words_to_keep_stay(comfy):
-    (line,) = execute(comfy, workflow(f"sks {PLANT}", {"keep": "ohwx, sks"})).decisions
-    assert line["prompt_used"] != line["prompt"] and line["prompt_used"].startswith("sks ")
+    for keep in ("", "ohwx, sks"):
+        (line,) = execute(comfy, workflow(f"sks {PLANTS[12].prompt}", {"keep": keep})).decisions
+        assert (line["applied"], "sks" in line["prompt_used"]) == ("drop-words", bool(keep))
 
 
 def test_damping_one_of_two_prompts_leaves_the_other(comfy):

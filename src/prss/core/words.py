@@ -37,16 +37,18 @@ def without(prompt: str, places: Collection[int], keep: Sequence[str] = ()) -> s
     """The prompt less the words at these places, but for the phrases in `keep`.
 
     A negation stays if a later word of its clause does, and so do the words between the two.
+    One that stays alone keeps its whole clause, or it would negate the next.
     """
     marked = [found.span() for phrase in keep for found in _whole(phrase).finditer(prompt)]
     words, stays, negated = words_of(prompt), [], None
     for at, (word, (start, end)) in enumerate(zip(words, _spans(prompt), strict=True)):
         stays.append(at not in places or any(a < end and start < b for a, b in marked))
-        if stays[at] and negated is not None:
+        ends = word.endswith(_CLAUSE_ENDS)
+        if negated is not None and (stays[at] or (ends and stays[negated])):
             stays[negated:], negated = [True] * (at + 1 - negated), None
         if negated is None and _NEGATION.search(word):
             negated = at
-        if word.endswith(_CLAUSE_ENDS):
+        if ends:
             negated = None
     return " ".join(compress(words, stays))
 
