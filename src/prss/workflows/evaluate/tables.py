@@ -30,6 +30,7 @@ _RANKING = {x: _SUMMARY[x] for x in ("copies", "clip", "cost")} | {
     "unresolved": ("unresolved", ".1%"),
     "changed": ("ordinary images changed", ".1%"),
 }
+# Each is said unless it is unknown, or rounds to nothing.
 _PRICES = {
     "cost": "It takes {:.2f} times the model evaluations.",
     "unresolved": "It leaves {:.0%} of the memorized prompts' images unresolved.",
@@ -122,7 +123,7 @@ def conclusion(ranking: pd.DataFrame) -> str:
         f"{_curve(best)} ranks first. At {level}, it leaves {best['copies']:.0%} copies, against "
         f"{stock['copies']:.0%} with no guard."
     )
-    said += "".join(f" {y.format(best[x])}" for x, y in _PRICES.items() if not pd.isna(best[x]))
+    said += "".join(f" {y.format(best[x])}" for x, y in _PRICES.items() if best[x] >= 0.005)
     others = (x for x in lines if x is not best and x["copies_low"] <= best["copies_high"])
     if close := ["no guard" if x is stock else _curve(x) for x in others]:
         said += f" There are too few prompts to tell its copies from those of {'; '.join(close)}."
