@@ -82,7 +82,7 @@ def test_the_preset_goes_from_nothing_to_the_papers_figure(published, tmp_path, 
     assert "Fig. 6" in text and "published points" in text and "3 of 6 links" in text
     assert "Fig. 7" not in text and "unguarded" not in text.lower()
     page.evaluate("document.querySelectorAll('details').forEach(x => x.open = true)")
-    boxes = page.locator("table, html")
+    boxes = page.locator(".table, html")
     assert not boxes.evaluate_all("all => all.some(x => x.scrollWidth > x.clientWidth)")
 
     page.set_viewport_size({"width": 390, "height": 800})
@@ -93,10 +93,11 @@ def test_the_preset_goes_from_nothing_to_the_papers_figure(published, tmp_path, 
         "[...document.querySelectorAll('picture img')].map(x => x.width / x.naturalWidth)"
     )
     assert scales and min(scales) > 0.8
-    table = page.locator("table").first
+    table = page.locator("details[open] .table").first
     table.evaluate("x => x.scrollLeft = 300")
     assert (
-        table.evaluate("x => x.scrollLeft") and table.locator("td").first.bounding_box()["x"] >= 0
+        table.evaluate("x => x.scrollLeft")
+        and table.locator("tbody th").first.bounding_box()["x"] >= 0
     )
 
 
