@@ -161,6 +161,9 @@ def test_damping_leaves_what_the_empty_prompt_shares_and_takes_any_length():
         [True] + [False] * 5
     ] and made.dtype == tokens.dtype
     assert damped(Conditioning(tokens), Conditioning(empty[:, :4]), 1, 0).tokens.isfinite().all()
+    # A length that divides the prompt's by chance is no chunk.
+    odd = [damped(Conditioning(tokens), Conditioning(empty[:, :x]), 1, 0).tokens for x in (2, 4)]
+    assert torch.equal(*odd)
     chunked = damped(Conditioning(twice := tokens.tile(2, 1)), Conditioning(empty), 1, 0).tokens
     assert (chunked == twice).all(-1).nonzero()[:, 1].tolist() == [0, 6]
 

@@ -40,8 +40,9 @@ def without(prompt: str, places: Collection[int], keep: Sequence[str] = ()) -> s
     One that stays alone keeps its whole clause, or it would negate the next.
     """
     marked = [found.span() for phrase in keep for found in _whole(phrase).finditer(prompt)]
-    words, stays, negated = words_of(prompt), [], None
-    for at, (word, (start, end)) in enumerate(zip(words, _spans(prompt), strict=True)):
+    words, stays, negated = [], [], None
+    for at, (start, end) in enumerate(_spans(prompt)):
+        words.append(word := prompt[start:end])
         stays.append(at not in places or any(a < end and start < b for a, b in marked))
         ends = word.endswith(_CLAUSE_ENDS)
         if negated is not None and (stays[at] or (ends and stays[negated])):

@@ -29,7 +29,10 @@ def _gain(ours: Tensor, theirs: Tensor) -> float:
 
 
 def _drew(picture: Picture) -> bool:
-    """A memorized prompt restores any picture with little spread. That tells only of its own."""
+    """Whether the run followed this prompt.
+
+    If not, the gain in spread is left out: a memorized prompt has a high one on any picture.
+    """
     return not (output := picture.attempt.output) or picture.prompt in output.prompts
 
 

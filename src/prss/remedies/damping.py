@@ -28,13 +28,20 @@ ANCHOR_STEP = 0.07
 DAMP_PROMPT = "damp-prompt"
 
 
+def _centre(own: Tensor, empty: Tensor | None) -> Tensor:
+    """The empty prompt's tokens where they line up with the prompt's, and else the mean token."""
+    if empty is not None:
+        chunks, rest = divmod(own.shape[-2], length := (empty := empty.to(own)).shape[-2])
+        # CLIP encodes a long prompt in chunks, which all begin with the start token.
+        restarts = torch.allclose(own[..., ::length, :], empty[..., :1, :], 0.01, 0.01)
+        if not rest and (chunks == 1 or restarts):
+            return empty.tile(chunks, 1)
+    return own.mean(-2, True)
+
+
 def _damped(own: Tensor, empty: Tensor | None, strength: float, noise: Tensor | float) -> Tensor:
     """Tokens that the empty prompt shares, as the start token is, stay as they are."""
-    if empty is not None and own.shape[-2] % empty.shape[-2] == 0:
-        # A long prompt is encoded in chunks, each with a start token of its own.
-        centre = empty.to(own).tile(own.shape[-2] // empty.shape[-2], 1)
-    else:
-        centre = own.mean(-2, True)
+    centre = _centre(own, empty)
     away = (own - centre).float()
     distances = away.square().mean(-1, True).sqrt()
     return (own + strength * (NOISE * distances * noise - SHRINK * away)).to(own)
